@@ -52,6 +52,9 @@ class OutputFolder:
     def log(self, attempt: int, node: int) -> Path:
         return self.root / "logs" / f"attempt-{attempt}-node-{node}.log"
 
+    def timeline(self, attempt: int, node: int) -> Path:
+        return self.root / "logs" / f"attempt-{attempt}-node-{node}.memory.jsonl"
+
     def stacks(self, attempt: int) -> Path:
         return self.root / "logs" / f"attempt-{attempt}-stacks"
 
