@@ -1,8 +1,7 @@
-"""What the trainer makes of its own times, floors, losses and row lengths."""
+"""What the trainer makes of its own times, losses and row lengths."""
 
 import gc
 import math
-import random
 from types import SimpleNamespace
 
 import pytest
@@ -18,7 +17,6 @@ from tuneguard_trainer.errors import Diverged
 from tuneguard_trainer.methods.worst_slices import worst_slices
 from tuneguard_trainer.reporter import Pace
 from tuneguard_trainer.safeguards.divergence import MAX_BAD_STEPS, DivergenceWatch
-from tuneguard_trainer.safeguards.leaks import RESTART_SHARE, Floor, share_of_node
 from tuneguard_trainer.safeguards.retry import free_step_memory
 from tuneguard_trainer.slicing import SliceLimits, plan_step
 
@@ -100,47 +98,6 @@ def test_untimed_work_teaches_nothing():
     assert pace.patience(Activity.OPTIMIZER, 0, now=0, timed=False) is None
     pace.patience(Activity.TRAIN, 10, now=0.01)
     assert pace.patience(Activity.OPTIMIZER, 0, now=5) is None
-
-
-def test_a_rank_that_holds_more_than_its_peers_has_as_much_room_as_they():
-    resident = [1, 1, 40, 10]
-    assert [share_of_node(70, rank, resident, ranks_per_node=2) for rank in range(4)] == [35, 35, 50, 20]
-
-
-def first_alarm(used, share=0, steps=3000):
-    floor = Floor(limit=10_000_000, on_host=False)
-    for step in range(steps):
-        if any(taken >= share for taken, _ in floor.add(int(used(step)))):
-            return step
-    return None
-
-
-@pytest.mark.parametrize("per_step", [3_000, 40_000, 500_000])
-@pytest.mark.parametrize("since", [0, 700])
-def test_a_leak_fast_or_slow_is_restarted_before_memory_runs_out(per_step, since):
-    rng, lasts = random.Random(0), 8_000_000 // per_step
-
-    def used(step):
-        return 2_000_000 + max(step - since, 0) * per_step + rng.uniform(0, min(per_step, 20_000))
-
-    assert since < first_alarm(used) <= since + lasts / 2
-    assert since < first_alarm(used, RESTART_SHARE, 4000) < since + lasts
-
-
-@pytest.mark.parametrize(
-    "used",
-    [
-        lambda step: 5_000_000 - 3_000_000 * 0.7**step,
-        lambda step: 2_000_000 + 3_000_000 * (step > 100),
-        lambda step: 2_000_000 + 3_000_000 * (step % 7 == 0),
-        lambda step: 2_000_000 + 100 * step,
-        lambda step: 10_000_000 + 10 * step,
-        lambda step: 2_000_000 + random.Random(step).uniform(0, 500_000),
-    ],
-    ids=["warm-up", "a cache", "leftovers", "harmless", "a creep at the limit", "noise"],
-)
-def test_what_is_not_a_leak_raises_no_alarm(used):
-    assert first_alarm(used) is None
 
 
 @given(

@@ -66,14 +66,19 @@ class CheckpointCallback(TrainerCallback):
         self._due = False
         self._began = self._saved = time.monotonic()
 
+    def ask(self) -> None:
+        self._due = True
+
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._began = self._saved = time.monotonic()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self._save_steps:
             self._due |= state.global_step % self._save_steps == 0
-        else:  # the ranks' clocks differ, and they must save the same step
-            self._due = self._ranks.total([time.monotonic() - self._saved >= SAVE_SECONDS])[0] > 0
+        else:
+            self._due |= time.monotonic() - self._saved >= SAVE_SECONDS
+        # The ranks' clocks and guards differ, and they must save the same step.
+        self._due = self._ranks.total([self._due])[0] > 0
         # A rollback must find the steps that float16 has skipped still ahead of it.
         # The last step is saved too, so that a failed export repeats no training.
         control.should_save = (self._due and not self._divergence.bad_steps) or state.global_step >= state.max_steps

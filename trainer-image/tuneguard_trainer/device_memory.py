@@ -2,16 +2,27 @@
 
 import resource
 import sys
-from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
-import psutil
 import pynvml
 import torch
 
 from tuneguard.api.base import BadInput
 from tuneguard.api.quantity import amount
 from tuneguard.api.records import Memory
+from tuneguard_trainer.host_memory import HostMemory
+
+
+class Lap(NamedTuple):
+    """Memory now, and its peaks since the lap before. The figures mean what they do in a StepSample."""
+
+    used: int
+    peak: int
+    limit: int | None
+    resident: int
+    resident_peak: int
+    reserved: int | None = None
+    allocator_retries: int | None = None
 
 
 class DeviceMemory(Protocol):
@@ -19,6 +30,7 @@ class DeviceMemory(Protocol):
     def training_begins(self) -> None: ...
     def lift_cap(self) -> None: ...
     def measure(self) -> Memory: ...
+    def lap(self) -> Lap: ...
 
 
 class CudaMemory:
@@ -29,6 +41,8 @@ class CudaMemory:
         self._device = device
         self._limit = min(cap or properties.total_memory, properties.total_memory)
         self._card = _nvml_handle(f"GPU-{properties.uuid}")
+        self._host, self._peak, self._taken_by_others = HostMemory(), 0, 0
+        self._total = properties.total_memory
         if cap:
             torch.cuda.set_per_process_memory_fraction(self._limit / properties.total_memory, device)
 
@@ -44,14 +58,33 @@ class CudaMemory:
     def measure(self) -> Memory:
         stats = torch.cuda.memory_stats(self._device)
         card = pynvml.nvmlDeviceGetMemoryInfo(self._card) if self._card else None
+        reserved = stats.get("reserved_bytes.all.current", 0)
+        if card:  # CUDA's context, NCCL and other processes
+            self._taken_by_others = max(self._total - card.free - reserved, 0)
         return Memory(
             allocated=stats.get("allocated_bytes.all.current", 0),
-            reserved=stats.get("reserved_bytes.all.current", 0),
-            peak=stats.get("allocated_bytes.all.peak", 0),
+            reserved=reserved,
+            peak=max(self._peak, stats.get("allocated_bytes.all.peak", 0)),
             limit=self._limit,
             allocator_retries=stats.get("num_alloc_retries", 0),
             device_used=card.used if card else None,
             device_total=card.total if card else None,
+        )
+
+    def lap(self) -> Lap:
+        stats, host = torch.cuda.memory_stats(self._device), self._host.usage()
+        torch.cuda.reset_peak_memory_stats(self._device)
+        self._host.forget_peak()
+        peak = stats.get("allocated_bytes.all.peak", 0)
+        self._peak = max(self._peak, peak)
+        return Lap(
+            used=stats.get("allocated_bytes.all.current", 0),
+            peak=peak,
+            limit=min(self._limit, self._total - self._taken_by_others),
+            resident=host.resident,
+            resident_peak=host.resident + host.above,
+            reserved=stats.get("reserved_bytes.all.peak", 0),
+            allocator_retries=stats.get("num_alloc_retries", 0),
         )
 
 
@@ -72,7 +105,7 @@ class CpuMemory:
     def __init__(self, cap: int | None) -> None:
         if cap and sys.platform != "linux":
             raise BadInput("deviceMemoryLimit needs a GPU, or Linux")
-        self._cap = cap
+        self._cap, self._host = cap, HostMemory()
         self._limit: int | None = None
         self._uncapped = resource.getrlimit(resource.RLIMIT_DATA)
 
@@ -90,14 +123,15 @@ class CpuMemory:
         resource.setrlimit(resource.RLIMIT_DATA, self._uncapped)
 
     def measure(self) -> Memory:
-        if sys.platform != "linux":
-            resident = psutil.Process().memory_info().rss
-            return Memory(
-                allocated=resident, reserved=resident, peak=resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-            )
-        lines = (line.split() for line in Path("/proc/self/status").read_text().splitlines() if line.endswith(" kB"))
-        sizes = {name.rstrip(":"): int(kibibytes) * 1024 for name, kibibytes, _ in lines}
-        return Memory(allocated=sizes["RssAnon"], reserved=sizes["VmData"], peak=sizes["VmHWM"], limit=self._limit)
+        host = self._host.usage()
+        return Memory(allocated=host.resident, reserved=host.data, peak=host.peak, limit=self._limit)
+
+    def lap(self) -> Lap:
+        host = self._host.usage()
+        self._host.forget_peak()
+        # The kernel keeps no peak of the data segment. Tensors are written to, so the resident one rises as far.
+        used = host.data if self._limit else host.resident
+        return Lap(used, used + host.above, self._limit, host.resident, host.resident + host.above)
 
 
 def device_memory(device: torch.device, limit: int | str | None) -> DeviceMemory:

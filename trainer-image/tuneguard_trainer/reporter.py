@@ -5,6 +5,7 @@ import os
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from typing import Protocol
 
 from tuneguard.api.records import Activity, Error, Heartbeat, Memory, Progress, SliceShape
 from tuneguard.guard.mailbox import STACK_SIGNAL, Mailbox
@@ -32,10 +33,16 @@ class Pace:
         return PATIENCE_FACTOR * self._longest[activity]
 
 
+class SliceMeter(Protocol):
+    def slice_begins(self) -> None: ...
+    def slice_fitted(self, shape: SliceShape) -> None: ...
+
+
 class Reporter:
     def __init__(self, mailbox: Mailbox, rank: int) -> None:
         self.heartbeat = Heartbeat(rank=rank, pid=os.getpid(), time=0)
         self.gauge: Callable[[], Memory | None] = lambda: None
+        self.meter: SliceMeter | None = None
         self._mailbox, self._pace = mailbox, Pace()
         # faulthandler answers from C, so also while the rank is blocked in a collective.
         faulthandler.register(STACK_SIGNAL, os.open(mailbox.stack(rank), os.O_WRONLY | os.O_CREAT, 0o644))
@@ -52,9 +59,13 @@ class Reporter:
         if heartbeat.error is None:  # after a failure, what the rank was doing is evidence
             heartbeat.patience = self._pace.patience(activity, shape.tokens if shape else 0, time.monotonic(), timed)
             heartbeat.activity, heartbeat.slice, heartbeat.memory = activity, shape, self.gauge()
+            if self.meter and activity is Activity.TRAIN:
+                self.meter.slice_begins()
         self._post()
 
     def slice_fitted(self, shape: SliceShape) -> None:
+        if self.meter:
+            self.meter.slice_fitted(shape)
         largest = self.heartbeat.largest_slice
         if largest is None or shape.tokens > largest.tokens:
             self.heartbeat.largest_slice = shape

@@ -131,6 +131,16 @@ class Leak(Record):
         return f"{memory} in use between steps grew by {readable(self.bytes_per_step)} a step for {self.steps:,} steps"
 
 
+class Advice(Record):
+    """What the guard tells a rank."""
+
+    leak: Leak | None = None
+    restart: bool = False
+    """Commit the last step and stop, because of that leak."""
+    commits: int = 0
+    """Each time that this rises, commit a checkpoint and go on."""
+
+
 class Heartbeat(Record):
     rank: int
     pid: int

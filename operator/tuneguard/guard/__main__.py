@@ -4,6 +4,7 @@ import contextlib
 import logging
 import signal
 import threading
+import time
 
 from tuneguard.api.records import Heartbeat, Launch
 from tuneguard.api.script_environment import OUTPUT_VARIABLE
@@ -45,15 +46,24 @@ def main() -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
     launch = Launch.from_environment()
     guard = Guard(launch, cgroup_probe(launch.job.spec.is_script))
+
+    def terminate(*_: object) -> None:
+        stop.set()
+        guard.drift.pipe.wake()
+
+    signal.signal(signal.SIGTERM, terminate)
     serve(lambda: [guard], every_address(), PORT)
 
     mirrored_step = None
-    while not stop.wait(SAMPLE_SECONDS):
+    while not stop.is_set():
         guard.sample()
         first = next(iter(guard.heartbeats), None)
         if first and first.progress and first.progress.committed_step != mirrored_step:
             mirrored_step = first.progress.committed_step
             mirror(launch, Node(running=True, heartbeat=first))
+        due = time.monotonic() + SAMPLE_SECONDS
+        while not stop.is_set() and (left := due - time.monotonic()) > 0:
+            guard.drift.listen(left)
 
     verdict = guard.verdict()
     log.info("Verdict: %s %s", verdict.cause or "succeeded", verdict.detail)

@@ -7,6 +7,8 @@ import threading
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
+
 OWN_CGROUP = Path("/sys/fs/cgroup")
 _V1_NO_LIMIT = 2**62
 
@@ -17,6 +19,8 @@ class ContainerMemory:
     """Usage less the page cache that the kernel would drop first, as the kubelet counts it."""
     limit: int | None
     oom_kills: int
+    held: int = 0
+    """What the kernel cannot drop: anonymous and shared memory, and no page cache at all."""
 
 
 def _table(path: Path) -> dict[str, int]:
@@ -28,17 +32,28 @@ def read_cgroup(root: Path) -> ContainerMemory | None:
     try:
         if (root / "memory.current").exists():
             usage = int((root / "memory.current").read_text())
-            cache = _table(root / "memory.stat")["inactive_file"]
+            stat = _table(root / "memory.stat")
+            cache, held = stat["inactive_file"], stat.get("anon", 0) + stat.get("shmem", 0)
             limit = int((root / "memory.max").read_text().replace("max", str(_V1_NO_LIMIT)))
             kills = _table(root / "memory.events")["oom_kill"]
         else:
             usage = int((root / "memory/memory.usage_in_bytes").read_text())
-            cache = _table(root / "memory/memory.stat")["total_inactive_file"]
+            stat = _table(root / "memory/memory.stat")
+            cache, held = stat["total_inactive_file"], stat.get("total_rss", 0) + stat.get("total_shmem", 0)
             limit = int((root / "memory/memory.limit_in_bytes").read_text())
             kills = _table(root / "memory/memory.oom_control")["oom_kill"]
     except (OSError, KeyError, ValueError):
         return None
-    return ContainerMemory(max(usage - cache, 0), limit if limit < _V1_NO_LIMIT else None, kills)
+    return ContainerMemory(max(usage - cache, 0), limit if limit < _V1_NO_LIMIT else None, kills, held)
+
+
+def resident(pid: int) -> int:
+    """Resident memory that is not backed by a file: the part for which a container would be killed."""
+    try:
+        memory = psutil.Process(pid).memory_info()
+    except (psutil.Error, ValueError):
+        return 0
+    return memory.rss - getattr(memory, "shared", 0)
 
 
 def first_process_with(variable: str) -> int | None:

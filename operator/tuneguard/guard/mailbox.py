@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from tuneguard.api.base import Record
 from tuneguard.api.output import replace_file
-from tuneguard.api.records import Exit, Heartbeat, Verdict
+from tuneguard.api.records import Advice, Exit, Heartbeat, Verdict
 
 R = TypeVar("R", bound=Record)
 
@@ -34,6 +34,16 @@ class Mailbox:
 
     def post_hang(self, verdict: Verdict) -> None:
         replace_file(self.folder / "hang.json", verdict.to_json())
+
+    def post_advice(self, rank: int, advice: Advice) -> None:
+        replace_file(self.folder / f"advice-{rank}.json", advice.to_json())
+
+    def advice(self, rank: int) -> Advice:
+        return _read(Advice, self.folder / f"advice-{rank}.json") or Advice()
+
+    @property
+    def steps(self) -> Path:
+        return self.folder / "steps"
 
     def stack(self, rank: int) -> Path:
         return self.folder / f"rank-{rank}.stack"

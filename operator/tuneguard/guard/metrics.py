@@ -9,6 +9,7 @@ from prometheus_client.registry import Collector
 from tuneguard.api.records import Heartbeat, Progress
 from tuneguard.guard.watch import Guard
 from tuneguard.recovery.diagnosis import slice_tokens
+from tuneguard.recovery.outlook import RankOutlook, Series
 
 Value = float | None
 
@@ -48,6 +49,22 @@ _OF_NODE: dict[str, tuple[str, Callable[[Guard], Value]]] = {
     ),
     "container_oom_kills_total": ("Processes killed at the container's memory limit.", lambda guard: guard.oom_kills),
 }
+_OF_STEPS: dict[str, tuple[str, Callable[[RankOutlook], Value]]] = {
+    "memory_step_peak_bytes": ("The most memory that the rank had in use in its last step.", lambda it: it.last.peak),
+    "memory_fragmented_bytes": ("Reserved but not allocated, at the highest recent peak.", lambda it: it.fragmented),
+    "memory_per_token_bytes": ("What one more token adds to a slice's peak.", lambda it: it.bytes_per_token),
+}
+_OF_SERIES: dict[str, tuple[str, Callable[[Series], Value]]] = {
+    "floor_bytes": ("in use between steps.", lambda it: it.floor),
+    "drift_bytes_per_second": (
+        "that is lost to a steady rise of the floor, or 0.",
+        lambda it: it.drift.bytes_per_second if it.drift else None if it.floor is None else 0,
+    ),
+    "exhaustion_seconds": (
+        "will run out in this time. Absent unless that is before the job ends.",
+        lambda it: it.drift.seconds_left if it.drift and it.runs_out else None,
+    ),
+}
 _OF_JOB: dict[str, tuple[str, Callable[[Progress], Value]]] = {
     "step": ("The last finished step.", lambda progress: progress.step),
     "planned_steps": ("The number of steps in the job.", lambda progress: progress.total_steps),
@@ -69,6 +86,18 @@ def _family(name: str, text: str, labels: list[str], samples: Iterable[tuple[lis
     return family
 
 
+def _outlooks(guards: list[tuple[str, Guard]]) -> Iterator[Metric]:
+    ranks = [([job, str(rank)], it) for job, guard in guards for rank, it in guard.drift.outlook.ranks.items()]
+    hosts = [([job, str(guard.launch.node)], guard.drift.outlook.host) for job, guard in guards]
+    for name, (text, of_steps) in _OF_STEPS.items():
+        yield _family(name, text, ["rank"], [(labels, of_steps(it)) for labels, it in ranks])
+    for name, (text, of_series) in _OF_SERIES.items():
+        samples = [(labels, of_series(it.device)) for labels, it in ranks]
+        yield _family(f"memory_{name}", f"The rank's memory {text}", ["rank"], samples)
+        samples = [(labels, of_series(it)) for labels, it in hosts]
+        yield _family(f"container_memory_{name}", f"The container's memory {text}", ["node_rank"], samples)
+
+
 class GuardCollector(Collector):
     """A sidecar has one guard; a local run has one for each node."""
 
@@ -84,6 +113,7 @@ class GuardCollector(Collector):
         for name, (text, of_node) in _OF_NODE.items():
             samples = [([job, str(guard.launch.node)], of_node(guard)) for job, guard in guards]
             yield _family(name, text, ["node_rank"], samples)
+        yield from _outlooks(guards)
         counts = Counter((job, each.cause, each.remedy) for job, _, beat in ranks for each in beat.recoveries)
         samples = [(list(labels), count) for labels, count in counts.items()]
         yield _family("in_step_recoveries_total", _IN_STEP, ["cause", "remedy"], samples)

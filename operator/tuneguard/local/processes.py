@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 import psutil
 
 from tuneguard.api.records import LAUNCH_VARIABLE, Heartbeat, Launch
-from tuneguard.guard.cgroup import ContainerMemory
+from tuneguard.guard.cgroup import ContainerMemory, resident
 from tuneguard.guard.watch import Guard
 from tuneguard.recovery.observation import Node
 from tuneguard.recovery.remedies import memory_limit
@@ -26,15 +26,6 @@ def _environment(launch: Launch) -> dict[str, str]:
         first = launch.node * spec.ranks_per_node
         environment["CUDA_VISIBLE_DEVICES"] = ",".join(listed[first : first + spec.ranks_per_node])
     return environment
-
-
-def _resident(pid: int) -> int:
-    """Resident memory that is not backed by a file: the part for which a container would be killed."""
-    try:
-        memory = psutil.Process(pid).memory_info()
-    except psutil.Error:
-        return 0
-    return memory.rss - getattr(memory, "shared", 0)
 
 
 def _descendants(pid: int) -> list[int]:
@@ -63,7 +54,10 @@ class LocalNode:
     def has_news(self) -> bool:
         return self._ended is None and self._process.poll() is not None
 
-    def enforce_limit(self) -> None:
+    def attend(self) -> None:
+        """Does what cannot wait for the next sample."""
+        if self._ended is None:
+            self.guard.drift.listen()
         if self._limit is not None:
             self._probe(self.guard.heartbeats)
 
@@ -73,11 +67,11 @@ class LocalNode:
         # A script may send no heartbeat, and may start processes of its own.
         script = self.guard.launch.job.spec.is_script
         ranks = _descendants(self._process.pid) if script else [heartbeat.pid for heartbeat in heartbeats]
-        used = sum(map(_resident, (self._process.pid, *ranks)))
+        used = sum(map(resident, (self._process.pid, *ranks)))
         if self._limit is not None and used > self._limit and not self.guard.oom_kills:
             self.guard.oom_kills = 1  # by the guard's next sample there may be no process left to ask
             self._kill()
-        return ContainerMemory(used, self._limit, self.guard.oom_kills)
+        return ContainerMemory(used, self._limit, self.guard.oom_kills, held=used)
 
     def observe(self) -> Node:
         if self.has_news:
@@ -97,6 +91,7 @@ class LocalNode:
         except subprocess.TimeoutExpired:
             self._kill()
             self._process.wait()
+        self.guard.drift.close()
 
     def _kill(self) -> None:
         strays = _descendants(self._process.pid)  # torchrun gives each of its ranks a process group

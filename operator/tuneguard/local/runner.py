@@ -62,7 +62,7 @@ class LocalRun:
         while time.monotonic() < end and self._interrupts == interrupts:
             time.sleep(LIMIT_SECONDS)
             for node in self._nodes:
-                node.enforce_limit()
+                node.attend()
             if any(node.has_news for node in self._nodes):
                 return
 

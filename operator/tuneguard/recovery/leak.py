@@ -1,27 +1,9 @@
-"""Tells a leak from warm-up and noise, by the memory that is in use between steps."""
+"""Blames a leak for an OOM that came while the guard saw the floor rise."""
 
-from collections.abc import Sequence
 from dataclasses import replace
-from itertools import pairwise
 
 from tuneguard.api.status import Cause
 from tuneguard.recovery.case import OUT_OF_MEMORY, Case
-
-PARTS, MIN_SAMPLES = 4, 8
-# Of the rise over all parts, each must add this much. Warm-up flattens out, and a cache that fills does so in a jump.
-MIN_SHARE_OF_RISE = 0.2
-
-
-def steady_rise(floors: Sequence[int]) -> float:
-    """Bytes from one sample to the next, or 0 unless they rise throughout. Minima ignore a step's leftovers."""
-    if len(floors) < MIN_SAMPLES:
-        return 0
-    size = len(floors) // PARTS
-    recent = floors[-size * PARTS :]
-    lows = [min(recent[start : start + size]) for start in range(0, len(recent), size)]
-    rise = lows[-1] - lows[0]
-    steady = rise > 0 and all(later - earlier >= MIN_SHARE_OF_RISE * rise for earlier, later in pairwise(lows))
-    return rise / (size * (PARTS - 1)) if steady else 0
 
 
 def blame_leak(case: Case) -> Case:

@@ -12,8 +12,8 @@ from tuneguard_trainer.private.trainers import exact_checkpoints, watching_gradi
 from tuneguard_trainer.ranks import Ranks
 from tuneguard_trainer.reporter import Reporter
 from tuneguard_trainer.safeguards.divergence import DivergenceWatch
+from tuneguard_trainer.safeguards.drift import StepMeter
 from tuneguard_trainer.safeguards.last_step import LastStep
-from tuneguard_trainer.safeguards.leaks import LeakWatch
 from tuneguard_trainer.safeguards.retry import Retrier
 from tuneguard_trainer.safeguards.stopping import StopRequests
 
@@ -33,7 +33,7 @@ class Safeguards:
         callbacks = [
             self.divergence,
             HeartbeatCallback(self._launch.job.spec, self._reporter, self._memory),
-            LeakWatch(self._launch, self._memory, self._ranks, self._reporter, self.stop),
+            StepMeter(self._launch, self._memory, self._reporter, saves, self.stop),
             self.stop,
             saves,
         ]
@@ -50,6 +50,7 @@ class Safeguards:
                 self._memory.lift_cap()
                 LastStep(saves, store, self._ranks, self._reporter, self.divergence).keep(trainer, error)
                 raise
+        self._reporter.meter = None
         for callback in callbacks:
             trainer.remove_callback(callback)
 
