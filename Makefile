@@ -21,6 +21,7 @@ demo: setup
 	rm -rf runs/demo
 	$(BIN)/tuneguard run examples/demo/job.yaml --output runs/demo
 	$(BIN)/python examples/demo/ask.py runs/demo/model
+	$(BIN)/tuneguard report runs/demo
 
 # One worker takes the cluster tier, which mostly waits, while the other trains.
 test: lint

@@ -25,6 +25,7 @@ from tuneguard_trainer.push import push_model
 from tuneguard_trainer.ranks import Ranks
 from tuneguard_trainer.reporter import Reporter
 from tuneguard_trainer.safeguards.bundle import Safeguards
+from tuneguard_trainer.training_facts import histogram, record_training
 from tuneguard_trainer.weights import compute_dtype, keep_master_weights, load_model, read_weights, stop_at_end_of_turn
 
 log = logging.getLogger("tuneguard")
@@ -70,6 +71,7 @@ def run(launch: Launch, reporter: Reporter) -> None:
     log.info("Attempt %d goes on from step %d with %s", launch.attempt.number, first, settings.to_json())
 
     config = build_config(spec, recipe, settings, schedule, dtype, ranks, store.folder)
+    record_training(launch, ranks, config, lambda: histogram(data.train.lengths, data.train.max_length))
     if spec.method == "classification":
         _set_classes(base.config, data.train.classes, tokenizer.pad_token_id)
     model = load_model(spec, base, recipe, dtype, ranks, config.seed)

@@ -29,6 +29,7 @@ from tuneguard.guard.cgroup import OWN_CGROUP, read_cgroup
 from tuneguard.guard.mailbox import Mailbox
 from tuneguard.guard.verdict import judge
 from tuneguard_trainer.errors import as_evidence
+from tuneguard_trainer.facts import record_launch
 from tuneguard_trainer.lifeline import when_parent_ends
 
 POLL_SECONDS = 0.1
@@ -133,8 +134,8 @@ def _kill_all(ranks: Iterable[subprocess.Popen[bytes]]) -> None:
 def _claim_for_script(launch: Launch) -> None:
     """Lets the guard keep status.json for a script that never opens the checkpoints."""
     output = OutputFolder(launch.output)
-    marker = output.marker(launch.job)
-    if marker.parent.exists() or not output.holds_results():
+    if output.is_open_to(launch.job):
+        marker = output.marker(launch.job)
         marker.parent.mkdir(parents=True, exist_ok=True)
         marker.touch()
 
@@ -188,6 +189,8 @@ def main() -> int:
         cause = Cause.USER_ERROR if isinstance(error, PermissionError) or "Read-only" in text else None
         ending = _never_started(launch, Error(text=text, cause=cause))
     else:
+        if launch.node == 0:
+            record_launch(launch)
         try:
             ending = run_ranks(launch, transcript, stop)
         except BadInput as error:

@@ -1,5 +1,6 @@
 """The layout of a job's output folder."""
 
+import re
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +18,11 @@ def replace_file(path: Path, text: str) -> None:
         shutil.move(draft, path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _numbered(folder: Path, pattern: str) -> list[tuple[list[int], Path]]:
+    matches = ((re.fullmatch(pattern, path.name), path) for path in folder.glob("*"))
+    return sorted(([int(number) for number in match.groups()], path) for match, path in matches if match)
 
 
 @dataclass(frozen=True)
@@ -49,11 +55,34 @@ class OutputFolder:
         """Files that only Tuneguard reads."""
         return self.root / ".tuneguard"
 
+    @property
+    def stored_job(self) -> Path:
+        """Only a local run has it."""
+        return self.work / "job.json"
+
+    @property
+    def report(self) -> Path:
+        return self.root / "report.html"
+
     def log(self, attempt: int, node: int) -> Path:
         return self.root / "logs" / f"attempt-{attempt}-node-{node}.log"
 
     def timeline(self, attempt: int, node: int) -> Path:
         return self.root / "logs" / f"attempt-{attempt}-node-{node}.memory.jsonl"
+
+    def facts(self, attempt: int) -> Path:
+        return self.root / "facts" / f"attempt-{attempt}.json"
+
+    def all_facts(self) -> dict[int, Path]:
+        """By attempt."""
+        return {numbers[0]: path for numbers, path in _numbered(self.root / "facts", r"attempt-(\d+)\.json")}
+
+    def all_timelines(self) -> dict[int, list[tuple[int, Path]]]:
+        """By attempt, each node's number and file."""
+        found: dict[int, list[tuple[int, Path]]] = {}
+        for (attempt, node), path in _numbered(self.root / "logs", r"attempt-(\d+)-node-(\d+)\.memory\.jsonl"):
+            found.setdefault(attempt, []).append((node, path))
+        return found
 
     def stacks(self, attempt: int) -> Path:
         return self.root / "logs" / f"attempt-{attempt}-stacks"
@@ -67,6 +96,10 @@ class OutputFolder:
     def marker(self, job: FineTuneJob) -> Path:
         """An empty file that says that the job's current attempt has begun to use this folder."""
         return self.work / "attempts" / job.metadata.uid / str(job.status.attempt)
+
+    def is_open_to(self, job: FineTuneJob) -> bool:
+        """False if the folder holds the results of another job."""
+        return self.marker(job).parent.exists() or not self.holds_results()
 
     def belongs_to(self, job: FineTuneJob) -> bool:
         """Whether the job's current attempt is the last that began here. If not, it may write nothing shared."""

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from tuneguard.cli.diagnose import diagnose
+from tuneguard.cli.report import report
 from tuneguard.cli.run import run
 from tuneguard.cli.validate import validate
 
@@ -13,6 +14,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 app.command()(run)
 app.command()(validate)
 app.command()(diagnose)
+app.command()(report)
 
 
 def _print_version(asked: bool) -> None:

@@ -32,6 +32,7 @@ from tuneguard_trainer.script import trainers
 from tuneguard_trainer.script.callbacks import ProgressCallback, ScriptCheckpoints
 from tuneguard_trainer.script.steps import ScriptSteps
 from tuneguard_trainer.script.strategy import apply_strategy
+from tuneguard_trainer.training_facts import record_training, script_lengths
 
 # Any other value would delete a committed checkpoint, or make a resumed run differ from an uninterrupted one.
 _OWNED_ARGS = {
@@ -90,6 +91,7 @@ def _train(trainer: Any, launch: Launch, reporter: Reporter, options: dict[str, 
     store = CheckpointStore(output, launch.job, ranks)
     checkpoint = store.take_over()
     _require_same_origin(checkpoint, origin)
+    record_training(launch, ranks, trainer.args, lambda: script_lengths(trainer))
     first, tokens = (checkpoint.manifest.step, checkpoint.manifest.tokens) if checkpoint else (0, 0)
     reporter.heartbeat.progress = Progress(
         step=first, total_steps=0, resumed_from_step=first, committed_step=first, tokens=tokens

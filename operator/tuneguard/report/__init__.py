@@ -1,0 +1,1 @@
+"""`tuneguard report`: from an output folder to one HTML page."""

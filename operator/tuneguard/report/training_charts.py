@@ -1,0 +1,98 @@
+"""The loss, and the lengths of the rows."""
+
+import math
+from statistics import fmean
+
+from tuneguard.api.facts import Bin
+from tuneguard.report.chart import XY, Chart, Rule, count_axis, doubling_axis, number_axis
+from tuneguard.report.run import Run
+from tuneguard.report.story import counted
+
+MAX_POINTS, MAX_DOTS = 300, 60
+# Of the height, so that one long row among a million can be seen.
+LEAST_BAR = 0.02
+# No float32 is larger, and sums of these stay finite.
+_LARGEST_LOSS = 1e39
+
+
+def _kept_losses(run: Run) -> dict[int, float]:
+    """A step that was lost, or rolled back, is not part of the result."""
+    starts = {attempt.number: attempt.resumed_from_step for attempt in run.attempts}
+    losses: dict[int, float] = {}
+    for number in sorted({*starts, *run.traces}):
+        own = run.traces[number].losses if number in run.traces else {}
+        if (start := starts.get(number)) is None:
+            start = min(own, default=0) - 1 if own else None
+        losses = {step: loss for step, loss in losses.items() if start is None or step <= start} | own
+    return losses
+
+
+def _finite(losses: dict[int, float]) -> list[XY]:
+    return sorted((step, loss) for step, loss in losses.items() if abs(loss) < _LARGEST_LOSS)
+
+
+def _groups(points: list[XY], most: int) -> list[list[XY]]:
+    size = max(math.ceil(len(points) / most), 1)
+    return [points[start : start + size] for start in range(0, len(points), size)]
+
+
+def _means(groups: list[list[XY]]) -> list[XY]:
+    return [(each[-1][0], fmean(loss for _, loss in each)) for each in groups]
+
+
+def loss_chart(run: Run) -> Chart | None:
+    logged = {each.step: each.loss for each in run.history if each.loss is not None}
+    evaluated = {each.step: each.eval_loss for each in run.history if each.eval_loss is not None}
+    sampled, last_logged = _kept_losses(run), max(logged, default=0)
+    losses = sampled if len(sampled) > len(logged) else logged | {n: sampled[n] for n in sampled if n > last_logged}
+    training, evaluations = _finite(losses), _means(_groups(_finite(evaluated), MAX_DOTS))
+    if not (points := training + evaluations):
+        return None
+    values = [loss for _, loss in points]
+    chart = Chart("Loss", count_axis(max(step for step, _ in points), "step"), number_axis(min(values), max(values)))
+    groups = _groups(training, MAX_POINTS)
+    if len(groups) < len(training):
+        highs, lows = ([(each[-1][0], pick(loss for _, loss in each)) for each in groups] for pick in (max, min))
+        chart.areas("peak", [highs + lows[::-1]])
+        chart.caption = f"The line is the mean of {len(groups[0]):,} readings at a time, and the band is their range. "
+    chart.line("peak", [_means(groups)], "training")
+    if len(training) <= MAX_DOTS:
+        chart.dots("peak", training)
+    chart.dots("second", evaluations, "evaluation")
+    if training:
+        (first, high), (last, low) = training[0], training[-1]
+        chart.caption += f"From {high:.4g} at step {first:,} to {low:.4g} at step {last:,}. " if last > first else ""
+    if broken := len(losses) + len(evaluated) - len(training) - len(_finite(evaluated)):
+        chart.caption += f"Not finite, and not drawn: {counted(broken, 'reading')}."
+    return chart
+
+
+def length_chart(run: Run) -> Chart | None:
+    if (lengths := run.lengths) is None:
+        return None
+    limit, bins = lengths.max_length, lengths.bins
+    asked = run.attempts[0].settings.max_length if run.attempts else 0
+    x = doubling_axis(min(bins[0].above, limit or math.inf), max(bins[-1].up_to, limit or 0, asked), "tokens in a row")
+    chart = Chart("Row lengths", x, count_axis(1.08 * max(each.rows for each in bins)))
+
+    def bar(each: Bin) -> list[XY]:
+        left, right, top = each.above, max(each.up_to, 1.1), max(each.rows, LEAST_BAR * chart.y.high)
+        return [(left, 0), (left, top), (right, top), (right, 0)]
+
+    cut = [each for each in bins if limit and each.above >= limit]
+    chart.areas("bar", (bar(each) for each in bins if each not in cut), "rows")
+    chart.areas("bar cut", map(bar, cut), "longer than maxLength")
+    if limit:
+        chart.rules.append(Rule(x.share(limit), "note", f"maxLength {limit:,}"))
+        if asked > limit:
+            chart.rules.append(Rule(x.share(asked), "note", f"asked for {asked:,}", row=1))
+
+    rows = counted(sum(each.rows for each in bins), "row")
+    chart.caption = f"A sample of {rows} of {lengths.sampled_from:,}" if lengths.sampled_from else rows
+    chart.caption += ", as the script's trainer holds them" if run.is_script else ""
+    chart.caption += (
+        f": median {lengths.median:,} tokens, 99th percentile {lengths.p99:,}, longest {lengths.longest:,}."
+    )
+    if limit:
+        chart.caption += f" Longer than maxLength: {counted(sum(each.rows for each in cut), 'row') if cut else 'none'}."
+    return chart
