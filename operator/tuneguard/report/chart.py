@@ -1,4 +1,4 @@
-"""The geometry of a chart. Places are percentages of the plot, so that it fits any width and its text keeps its size."""
+"""The geometry of a chart. Places are percentages of the plot: it fits any width, and its text keeps its size."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
