@@ -16,9 +16,12 @@ from tuneguard.api.output import OutputFolder
 from tuneguard.api.redaction import Redactor
 from tuneguard.api.status import Attempt, Status
 from tuneguard.api.timeline import StepSample
-from tuneguard.report.trace import Trace, read_trace
+from tuneguard.report.trace import Point, Trace, read_trace
 
 T = TypeVar("T")
+
+# The only sample of a very short attempt can be this much older than its facts.
+SAMPLE_SECONDS = 3
 
 
 class Logged(BaseModel):
@@ -82,6 +85,13 @@ class Run:
         return sorted(by_rank.values(), key=lambda sample: (-sample.peak, sample.rank))
 
     @property
+    def fullest(self) -> Point | None:
+        """The highest peak of a rank or, for a script that reports no steps, of a node."""
+        steps = [point for trace in self.traces.values() for point in trace.steps.points]
+        nodes = [point for trace in self.traces.values() for point in trace.container]
+        return max(steps or nodes, key=lambda point: point.peak, default=None)
+
+    @property
     def measure(self) -> str | None:
         """What the ranks' figures count."""
         if not (samples := self.highest_by_rank):
@@ -134,7 +144,7 @@ def _fill(run: Run, output: OutputFolder) -> None:
     run.facts = {attempt: facts for attempt, facts in found.items() if facts.uid == uid}
     for attempt, timelines in output.all_timelines().items():
         facts, trace = found.get(attempt), read_trace(timelines)
-        if trace and (facts is None or (facts.uid == uid and facts.time <= trace.ended)):
+        if trace and (facts is None or (facts.uid == uid and facts.time <= trace.ended + SAMPLE_SECONDS)):
             run.traces[attempt] = trace
 
     histories = map(partial(read, parse=_History.model_validate_json), _history_files(output))

@@ -45,6 +45,10 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def times(number: int) -> str:
+    return ("never", "once", "twice")[number] if number < 3 else f"{number:,} times"
+
+
 def duration(seconds: float) -> str:
     minutes, seconds = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
@@ -78,7 +82,7 @@ def _course(run: Run, attempt: Attempt) -> str:
         began = attempt.started_at or attempt.ended_at
         course = "Has not started" if not began else "Ran the script" if run.is_script else "Reported no step"
     else:
-        course = f"Resumed from step {start:,}" if start else "Started from the beginning"
+        course = f"Resumed from step {start:,}" if start else "Started afresh"
         course += f" and reached step {reached:,}" if reached > start else " and finished no step"
     # In a cluster, the guard knows the end of its own attempt but not the start.
     if attempt.started_at and attempt.ended_at and attempt.ended_at > attempt.started_at:
@@ -90,7 +94,7 @@ def _limits(settings: Settings, changed: bool) -> str:
     limits = [
         counted(n, noun) for n, noun in ((settings.micro_batch_size, "row"), (settings.token_budget, "token")) if n
     ]
-    return f"{'In the end, a' if changed else 'A'} slice held at most {' and '.join(limits)}." if limits else ""
+    return f"{'Its last slices' if changed else 'Its slices'} held at most {' and '.join(limits)}." if limits else ""
 
 
 def result(status: Status) -> tuple[bool, str]:

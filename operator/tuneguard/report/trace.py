@@ -76,6 +76,13 @@ class Trace:
     def time_of_recovery(self, number: int) -> float:
         return min((time for count, time in self.recovered_by.items() if count >= number), default=self.ended)
 
+    def host_spike_before(self, time: float) -> float:
+        """When the node was fullest, within the step that ended at `time`."""
+        since = max((point.time for point in self.steps.points if point.time < time), default=self.began)
+        within = (point for point in self.container if since < point.time <= time)
+        spike = max(within, key=lambda point: point.peak, default=None)
+        return spike.time if spike else time
+
     def _add_step(self, sample: StepSample) -> None:
         self.steps.add(sample.step, Point(sample.time, sample.peak, sample.floor, sample.limit, sample.reserved))
         if sample.peak > self.highest.setdefault(sample.rank, sample).peak:
