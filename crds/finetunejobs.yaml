@@ -699,6 +699,85 @@ spec:
                 maximum: 86400
                 minimum: 0
                 type: integer
+              suspend:
+                default: false
+                description: Commit the last step, remove the pods, and wait. Set it to false again to resume.
+                type: boolean
+              activeDeadlineSeconds:
+                maximum: 1000000000
+                minimum: 1
+                type: integer
+                description: The job commits its last step and fails this long after status.startTime, as a batch Job does.
+              ttlSecondsAfterFinished:
+                maximum: 1000000000
+                minimum: 0
+                type: integer
+                description: The job and its pods are deleted this long after it has succeeded or failed. Its output stays.
+              scheduleTimeoutSeconds:
+                default: 600
+                description: How long some of the pods may hold their nodes while others have none. Then all are removed,
+                  and tried again.
+                maximum: 1000000000
+                minimum: 1
+                type: integer
+              modelCache:
+                properties:
+                  claimName:
+                    description: An existing PersistentVolumeClaim. Jobs on several nodes need it ReadWriteMany, or ReadOnlyMany.
+                    maxLength: 253
+                    pattern: ^[a-z0-9][-.a-z0-9]*$
+                    type: string
+                  readOnly:
+                    default: false
+                    description: Mount it read-only, for a cache that is filled by other means.
+                    type: boolean
+                required:
+                - claimName
+                type: object
+                description: 'A volume for downloads from the Hub, which jobs can share. Default: they go to the job''s own
+                  volume.'
+              envFrom:
+                default: []
+                description: Secrets and ConfigMaps whose keys become variables of the trainer, as in a container.
+                items:
+                  type: object
+                  x-kubernetes-preserve-unknown-fields: true
+                type: array
+              serviceAccountName:
+                maxLength: 253
+                pattern: ^[a-z0-9][-.a-z0-9]*$
+                type: string
+                description: The pods' service account.
+              automountServiceAccountToken:
+                default: false
+                description: Give the trainer a token for the API server.
+                type: boolean
+              affinity:
+                type: object
+                description: Which nodes and pods these pods seek or avoid, as in a pod.
+                x-kubernetes-preserve-unknown-fields: true
+              priorityClassName:
+                maxLength: 253
+                pattern: ^[a-z0-9][-.a-z0-9]*$
+                type: string
+                description: The pods' PriorityClass.
+              runtimeClassName:
+                maxLength: 253
+                pattern: ^[a-z0-9][-.a-z0-9]*$
+                type: string
+                description: The pods' RuntimeClass.
+              labels:
+                default: {}
+                description: More labels for the pods.
+                type: object
+                additionalProperties:
+                  type: string
+              annotations:
+                default: {}
+                description: More annotations for the pods.
+                type: object
+                additionalProperties:
+                  type: string
             type: object
             description: What to train, on what, and where.
           status:
@@ -716,6 +795,29 @@ spec:
               message:
                 description: Where the job stands, in a sentence.
                 type: string
+              reason:
+                type: string
+                description: DeadlineExceeded, for a job that has failed for its age and not for a cause.
+              startTime:
+                format: date-time
+                type: string
+                description: When the job was started, or last resumed.
+              completionTime:
+                format: date-time
+                type: string
+                description: When it succeeded or failed.
+              failedWith:
+                properties:
+                  limits:
+                    description: Its resources and recovery limits, each counted so that more is better.
+                    type: object
+                    additionalProperties:
+                      type: integer
+                  surroundings:
+                    description: A digest of its image, environment, volumes and placement.
+                    type: string
+                type: object
+                description: What a failed job had. It goes on once it is given more.
               conditions:
                 description: Conditions for `kubectl wait`.
                 items:
@@ -726,6 +828,7 @@ spec:
                       enum:
                       - Running
                       - Blocked
+                      - Suspended
                       - Succeeded
                       - Failed
                       - ResultChanged
@@ -803,7 +906,7 @@ spec:
                 description: Failures in a row that applied no new remedy.
                 type: integer
               attempts:
-                description: The first attempt, each that led to a remedy, and the last ten.
+                description: The first attempt, the last ten, and before those up to twenty that led to a remedy.
                 items:
                   properties:
                     number:
@@ -872,8 +975,12 @@ spec:
                         properties:
                           number:
                             description: They count from 1 in each attempt.
+                            maximum: 1000000
+                            minimum: 0
                             type: integer
                           failedAtStep:
+                            maximum: 4611686018427387904
+                            minimum: 0
                             type: integer
                             description: The step that was run again. Absent for a rehearsal and for the reference pass.
                           cause:
@@ -1359,3 +1466,13 @@ spec:
           fieldPath: .spec.storage
           reason: FieldValueForbidden
           message: this field cannot change, because the job's checkpoints depend on it; create a new job
+        - rule: '(has(self.spec.distributed.processesPerNode) ? self.spec.distributed.processesPerNode : ((''nvidia.com/gpu''
+            in self.spec.resources.limits ? int(self.spec.resources.limits[''nvidia.com/gpu'']) : 0) > 1 ? (''nvidia.com/gpu''
+            in self.spec.resources.limits ? int(self.spec.resources.limits[''nvidia.com/gpu'']) : 0) : 1)) == (has(self.spec.distributed.processesPerNode)
+            ? self.spec.distributed.processesPerNode : ((''nvidia.com/gpu'' in oldSelf.spec.resources.limits ? int(oldSelf.spec.resources.limits[''nvidia.com/gpu''])
+            : 0) > 1 ? (''nvidia.com/gpu'' in oldSelf.spec.resources.limits ? int(oldSelf.spec.resources.limits[''nvidia.com/gpu''])
+            : 0) : 1))'
+          fieldPath: .spec.resources.limits
+          reason: FieldValueForbidden
+          message: the nvidia.com/gpu limit sets the number of ranks, which the job's steps and checkpoints depend on; create
+            a new job

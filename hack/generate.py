@@ -9,7 +9,7 @@ import yaml
 
 from tuneguard.api.crd import Schema, custom_resource_definition, job_schema
 from tuneguard.api.owned_args import OWNED_ARGS
-from tuneguard.api.rules import EDIT_RULES, RULES
+from tuneguard.api.rules import FIXED_FIELDS, RULES
 
 ROOT = Path(__file__).resolve().parent.parent
 NOTICE = "Generated from operator/tuneguard/api by `make generate`."
@@ -40,7 +40,7 @@ def spec_page() -> str:
     refused = defaultdict(list)
     for option, (_, reason) in OWNED_ARGS.items():
         refused[reason].append(f"`{option}`")
-    fixed = ", ".join(f"`{rule.field}`" for rule in EDIT_RULES)
+    fixed = ", ".join(f"`spec.{field}`" for field in FIXED_FIELDS)
     lines = [
         f"<!-- {NOTICE} -->",
         "# FineTuneJob",
@@ -56,7 +56,7 @@ def spec_page() -> str:
             "",
         ],
         *(f"- `{rule.field}`: {rule.message}." for rule in RULES if ".args." not in rule.field),
-        f"- {fixed} cannot change. Other edits apply from the next attempt.",
+        f"- {fixed} and the number of ranks cannot change. Other edits apply from the next attempt.",
         *["", "`training.args` refuses these options:", "", "| options | why |", "| --- | --- |"],
         *(f"| {', '.join(options)} | {reason} |" for reason, options in refused.items()),
         *["", "## Status", "", *head, *_rows(properties["status"])],

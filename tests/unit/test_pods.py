@@ -4,15 +4,13 @@ import pytest
 
 from support.evidence import NOW, Story, cuda_oom, failed, heartbeat, succeeded
 from support.faulty import FRAGMENTATION
-from tuneguard.api.records import Launch, Verdict
+from support.pods import CONFIG, ended, seen_pod
+from tuneguard.api.records import Launch
 from tuneguard.controller import manifests
-from tuneguard.controller.config import Config
 from tuneguard.controller.observe import observe
-from tuneguard.controller.pod_view import Pod
 from tuneguard.controller.pods import pod
 from tuneguard.guard.cgroup import ContainerMemory, read_cgroup
 
-CONFIG = Config(trainer_image="trainer", guard_image="guard")
 GPUS = {"limits": {"nvidia.com/gpu": 8, "memory": "64Gi"}}
 
 
@@ -62,17 +60,13 @@ def test_a_new_claim_can_be_shared_when_it_has_to_be():
     assert modes == [["ReadWriteOnce"], ["ReadWriteMany"]]
 
 
-def ended(name, verdict="", **facts):
-    message = verdict.to_json() if isinstance(verdict, Verdict) else verdict
-    return [{"name": name, "state": {"terminated": {"exitCode": 1, "message": message, "finishedAt": NOW} | facts}}]
-
-
 def verdict_of(trainer=(), guard=(), metadata=None, **status):
-    story = Story()
-    body = pod(story.job, 0, CONFIG)
-    body["metadata"] |= {"namespace": "default", "uid": "pod"} | (metadata or {})
-    body["status"] = {"phase": "Failed", "containerStatuses": trainer, "initContainerStatuses": guard} | status
-    return observe(story.job, [Pod.model_validate(body)], {"pod": [heartbeat((4, 99))]}, NOW).nodes[0].verdict
+    job, status = (
+        Story().job,
+        {"phase": "Failed", "containerStatuses": trainer, "initContainerStatuses": guard} | status,
+    )
+    seen = seen_pod(job, metadata=metadata, **status)
+    return observe(job, [seen], {"job-1-0": [heartbeat((4, 99))]}, NOW).nodes[0].verdict
 
 
 def test_with_no_verdict_a_kill_is_judged_from_the_container_and_the_last_poll():
@@ -95,7 +89,12 @@ def test_exiting_with_zero_is_not_success(message):
 
 
 def test_the_guard_gets_time_for_its_verdict():
-    assert verdict_of(ended("trainer", failed(cuda_oom())), phase="Running") is None
+    assert verdict_of(ended("trainer", reason="OOMKilled"), phase="Running") is None
+    assert verdict_of(ended("trainer", failed()), phase="Running") is None
+
+
+def test_a_cause_that_the_launcher_knows_is_answered_without_the_guard():
+    assert verdict_of(ended("trainer", failed(cuda_oom())), phase="Running").cause == "gpu_oom_capacity"
 
 
 def test_a_pod_on_a_lost_node_is_preempted_when_its_grace_is_over():
@@ -130,3 +129,23 @@ def test_cgroup_v2_is_read(tmp_path, written, limit):
 def test_the_export_secret_reaches_the_trainer_alone():
     trainer, guard = containers(Story(export={"push": "s3://models/mine", "secretName": "upload"}))
     assert (trainer["envFrom"], guard.get("envFrom")) == ([{"secretRef": {"name": "upload"}}], None)
+
+
+def test_a_node_to_avoid_joins_the_jobs_own_affinity():
+    own = {"weight": 5, "preference": {"matchExpressions": [{"key": "zone", "operator": "Exists"}]}}
+    preferred = "preferredDuringSchedulingIgnoredDuringExecution"
+    story = Story(affinity={"nodeAffinity": {preferred: [own]}, "podAntiAffinity": {}})
+    story.end(failed("CUDA error: uncorrectable ECC error encountered"), host="gpu-7")
+    affinity = pod(story.job, 0, CONFIG)["spec"]["affinity"]
+    first, added = affinity["nodeAffinity"][preferred]
+    assert (first, added["preference"]["matchFields"][0]["values"], affinity["podAntiAffinity"]) == (own, ["gpu-7"], {})
+
+
+def test_a_jobs_labels_cannot_pass_its_pods_off_as_anothers():
+    labels = pod(Story(labels={"team": "a", "tuneguard.dev/job-uid": "other"}).job, 0, CONFIG)["metadata"]["labels"]
+    assert (labels["team"], labels["tuneguard.dev/job-uid"]) == ("a", "uid")
+
+
+@pytest.mark.parametrize("change", [{"name": "job-1-0-debug"}, {"labels": {"tuneguard.dev/attempt": "x"}}])
+def test_a_copy_of_a_pod_is_not_taken_for_one_of_the_jobs(change):
+    assert seen_pod(Story().job, metadata=change) is None

@@ -111,24 +111,14 @@ class CheckpointStore:
 
     def require_ownership(self) -> None:
         if not self._output.belongs_to(self._job):
-            raise Replaced(f"a later attempt has taken over {self._output.root}")
+            raise Replaced(f"a later attempt or another job has taken over {self._output.root}")
 
     def _claim(self) -> list[Checkpoint]:
-        marker = self._output.marker(self._job)
-        if not marker.parent.exists() and self._output.holds_results():
-            raise self._not_ours()
-        marker.parent.mkdir(parents=True, exist_ok=True)
-        marker.touch()
+        self._output.claim(self._job)
         self.require_ownership()
         committed = self._committed()  # only now: until the marker, an earlier attempt could still commit
         self._remove_all_but([each.folder for each in committed])
         return committed
-
-    def _not_ours(self) -> BadInput:
-        return BadInput(
-            f"{self._output.root} holds the checkpoints or the model of another job. "
-            "Choose another output folder (storage.outputPath), or empty this one"
-        )
 
     def _committed(self) -> list[Checkpoint]:
         """Newest first."""
@@ -136,7 +126,7 @@ class CheckpointStore:
         for path in self._output.checkpoints.glob(f"attempt-*/checkpoint-*/{MANIFEST}"):
             if manifest := _read_manifest(path):
                 if manifest.job != self._job.metadata.uid:
-                    raise self._not_ours()
+                    raise self._output.refusal()
                 found.append(Checkpoint(path.parent, manifest))
         return sorted(found, key=lambda each: (each.manifest.attempt, each.manifest.step), reverse=True)
 

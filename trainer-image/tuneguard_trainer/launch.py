@@ -23,6 +23,7 @@ from tuneguard.api.base import BadInput
 from tuneguard.api.output import OutputFolder
 from tuneguard.api.quantity import amount
 from tuneguard.api.records import Error, Exit, Heartbeat, Launch
+from tuneguard.api.redaction import Redactor, secrets_of
 from tuneguard.api.script_environment import command_variables, job_variables, rank_variables
 from tuneguard.api.status import Cause
 from tuneguard.guard.cgroup import OWN_CGROUP, read_cgroup
@@ -73,9 +74,10 @@ def program(launch: Launch) -> list[str]:
 
 
 class Transcript:
-    """Copies the ranks' output to standard output and to the attempt's log, and remembers the last lines."""
+    """Copies the ranks' output to standard output and to the attempt's log, less credentials, and keeps its end."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, secrets: Redactor) -> None:
+        self._secrets = secrets
         path.parent.mkdir(parents=True, exist_ok=True)
         self._sinks = [path.open("ab", buffering=0), sys.stdout.buffer]
         self._tail: deque[bytes] = deque(maxlen=TAIL_LINES)
@@ -87,6 +89,7 @@ class Transcript:
 
     def _copy(self, stream: IO[bytes], prefix: bytes) -> None:
         while line := stream.readline(MAX_LINE_BYTES):
+            line = self._secrets.plainly(line.decode(errors="surrogateescape")).encode(errors="surrogateescape")
             self._tail.append(line)
             for sink in self._sinks:
                 with contextlib.suppress(OSError):  # a full volume must not block the rank that is about to report it
@@ -131,13 +134,13 @@ def _kill_all(ranks: Iterable[subprocess.Popen[bytes]]) -> None:
             descendant.kill()
 
 
-def _claim_for_script(launch: Launch) -> None:
-    """Lets the guard keep status.json for a script that never opens the checkpoints."""
+def _open_output(launch: Launch) -> Transcript:
     output = OutputFolder(launch.output)
-    if output.is_open_to(launch.job):
-        marker = output.marker(launch.job)
-        marker.parent.mkdir(parents=True, exist_ok=True)
-        marker.touch()
+    if launch.job.spec.is_script:  # it may never open the checkpoints, which is when a trainer claims the folder
+        output.claim(launch.job)
+    else:
+        output.require_open_to(launch.job)
+    return Transcript(output.log(launch.attempt.number, launch.node), secrets_of(launch.job.spec, os.environ))
 
 
 def run_ranks(launch: Launch, transcript: Transcript, stop: threading.Event) -> Exit:
@@ -181,9 +184,9 @@ def main() -> int:
         when_parent_ends(stop.set)
     mailbox = Mailbox(launch.mailbox)
     try:
-        transcript = Transcript(OutputFolder(launch.output).log(launch.attempt.number, launch.node))
-        if launch.job.spec.is_script and launch.node == 0:
-            _claim_for_script(launch)
+        transcript = _open_output(launch)
+    except BadInput as error:
+        ending = _never_started(launch, as_evidence(error))
     except OSError as error:
         text = f"Cannot write to the output folder {launch.output} as user {os.getuid()}: {error.strerror}"
         cause = Cause.USER_ERROR if isinstance(error, PermissionError) or "Read-only" in text else None

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from tuneguard.api.records import Activity, Error, Heartbeat, Memory, Progress, SliceShape
+from tuneguard.api.redaction import Redactor
 from tuneguard.guard.mailbox import STACK_SIGNAL, Mailbox
 
 PATIENCE_FACTOR = 10
@@ -39,7 +40,8 @@ class SliceMeter(Protocol):
 
 
 class Reporter:
-    def __init__(self, mailbox: Mailbox, rank: int) -> None:
+    def __init__(self, mailbox: Mailbox, rank: int, secrets: Redactor | None = None) -> None:
+        self._secrets = secrets or Redactor()
         self.heartbeat = Heartbeat(rank=rank, pid=os.getpid(), time=0)
         self.gauge: Callable[[], Memory | None] = lambda: None
         self.meter: SliceMeter | None = None
@@ -72,7 +74,8 @@ class Reporter:
 
     def fail(self, error: Error) -> None:
         # The device may be unusable by now, so its figures are not read again.
-        self.heartbeat.error, self.heartbeat.patience = error, None
+        self.heartbeat.error = error.model_copy(update={"text": self._secrets.plainly(error.text)})
+        self.heartbeat.patience = None
         self._post()
 
     def _post(self) -> None:

@@ -7,6 +7,7 @@ import sys
 import traceback
 
 from tuneguard.api.records import Activity, Launch
+from tuneguard.api.redaction import secrets_of
 from tuneguard.guard.mailbox import Mailbox
 from tuneguard_trainer.errors import Stopped, as_evidence
 from tuneguard_trainer.imports import quick_imports
@@ -19,7 +20,7 @@ def main() -> int:
     logging.basicConfig(format="%(asctime)s %(message)s")
     logging.getLogger("tuneguard").setLevel(logging.INFO)
     launch = Launch.from_environment()
-    reporter = Reporter(Mailbox(launch.mailbox), int(os.environ["RANK"]))
+    reporter = Reporter(Mailbox(launch.mailbox), int(os.environ["RANK"]), secrets_of(launch.job.spec, os.environ))
     reporter.begin(Activity.LOAD)
     data_limit = resource.getrlimit(resource.RLIMIT_DATA)
     try:

@@ -2,6 +2,8 @@
 
 from typing import Final, Literal
 
+from pydantic import Field
+
 from tuneguard.api.base import Record, Section
 from tuneguard.api.spec import Spec
 from tuneguard.api.status import Status
@@ -17,6 +19,7 @@ class Metadata(Record):
     name: str
     namespace: str = "default"
     uid: str = ""
+    labels: dict[str, str] = Field(default={}, exclude_if=lambda it: not it)
     resource_version: str | None = None
     deletion_timestamp: str | None = None
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from uuid import uuid4
 
+from tuneguard.api.base import BadInput
 from tuneguard.api.job import FineTuneJob
 from tuneguard.api.status import Status
 
@@ -97,12 +98,56 @@ class OutputFolder:
         """An empty file that says that the job's current attempt has begun to use this folder."""
         return self.work / "attempts" / job.metadata.uid / str(job.status.attempt)
 
+    @property
+    def _owner(self) -> Path:
+        """Names the last job that began here. A folder of an earlier release has none."""
+        return self.work / "owner"
+
+    def _was_taken_from(self, job: FineTuneJob) -> bool:
+        try:
+            return self._owner.read_text(encoding="utf-8") != job.metadata.uid
+        except FileNotFoundError:
+            return False
+
+    def _holds_files_of_a_script(self) -> bool:
+        """Only the script knows which of them are its checkpoints."""
+        ours = {self.work, self.status, self.report, self.log(1, 0).parent, self.facts(1).parent, self.checkpoints}
+        return (self.work / "script").exists() and any(
+            path not in ours and not path.name.startswith(".") for path in self.root.iterdir()
+        )
+
     def is_open_to(self, job: FineTuneJob) -> bool:
         """False if the folder holds the results of another job."""
-        return self.marker(job).parent.exists() or not self.holds_results()
+        if self.marker(job).parent.exists() and not self._was_taken_from(job):
+            return True
+        return not self.holds_results() and not self._holds_files_of_a_script()
+
+    def require_open_to(self, job: FineTuneJob) -> None:
+        if not self.is_open_to(job):
+            raise self.refusal()
+
+    def refusal(self) -> BadInput:
+        return BadInput(
+            f"{self.root} holds the checkpoints or the model of another job. "
+            "Choose another output folder (storage.outputPath), or empty this one"
+        )
+
+    def claim(self, job: FineTuneJob) -> None:
+        """From now on no earlier attempt commits here, and no other job that has yet to commit."""
+        self.require_open_to(job)
+        marker = self.marker(job)
+        marker.parent.mkdir(parents=True, exist_ok=True)
+        marker.touch()
+        replace_file(self._owner, job.metadata.uid)
+        if job.spec.is_script:
+            (self.work / "script").touch()
+
+    def disown(self) -> None:
+        """For a local run, whose user has named this folder for a job that starts over."""
+        (self.work / "script").unlink(missing_ok=True)
 
     def belongs_to(self, job: FineTuneJob) -> bool:
         """Whether the job's current attempt is the last that began here. If not, it may write nothing shared."""
         own = self.marker(job)
         begun = [int(marker.name) for marker in own.parent.glob("*") if marker.name.isdigit()]
-        return max(begun, default=None) == job.status.attempt
+        return max(begun, default=None) == job.status.attempt and not self._was_taken_from(job)

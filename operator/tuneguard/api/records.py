@@ -3,18 +3,23 @@
 import os
 from enum import StrEnum
 from pathlib import Path
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field
 
 from tuneguard.api.base import Record
 from tuneguard.api.job import FineTuneJob
+from tuneguard.api.pod_options import PodOptions
 from tuneguard.api.quantity import readable
 from tuneguard.api.status import Attempt, Cause, InStepRecovery, Settings
 
 LAUNCH_VARIABLE = "TUNEGUARD_LAUNCH"
 MAX_RECOVERIES = 128
 TERMINATION_MESSAGE_BYTES = 4096
+
+# A pod runs its user's code, so what it reports is bounded. The API server refuses a figure beyond 64 bits.
+Steps = Annotated[int, Field(ge=0, le=2**62)]
+Size = Annotated[int, Field(ge=0, lt=2**63)]
 
 
 class Launch(Record):
@@ -36,6 +41,12 @@ class Launch(Record):
     def from_environment(cls) -> Self:
         return cls.model_validate_json(os.environ[LAUNCH_VARIABLE])
 
+    def to_json(self, indent: int | None = None) -> str:
+        """A job may name the trainer image of an earlier release, which would refuse what it does not know."""
+        conditions = {index: True for index, each in enumerate(self.job.status.conditions) if each.type == "Suspended"}
+        unknown = {"job": {"spec": set(PodOptions.model_fields), "status": {"conditions": conditions}}}
+        return self.model_dump_json(exclude=unknown, exclude_none=True, indent=indent)  # type: ignore[arg-type]
+
     @property
     def attempt(self) -> Attempt:
         return self.job.status.attempts[-1]
@@ -54,8 +65,8 @@ class Activity(StrEnum):
 
 
 class SliceShape(Record):
-    rows: int = Field(ge=1)
-    length: int = Field(ge=1)
+    rows: int = Field(ge=1, le=10**9)
+    length: int = Field(ge=1, le=10**9)
 
     @property
     def tokens(self) -> int:
@@ -68,20 +79,20 @@ class SliceShape(Record):
 class Memory(Record):
     """One rank's memory, in bytes. docs/monitoring.md says what each figure is on a GPU and on a CPU."""
 
-    allocated: int
-    reserved: int
-    peak: int
-    limit: int | None = None
+    allocated: Size
+    reserved: Size
+    peak: Size
+    limit: Size | None = None
     allocator_retries: int | None = None
     device_used: int | None = None
     device_total: int | None = None
 
 
 class Progress(Record):
-    step: int
-    total_steps: int
-    resumed_from_step: int
-    committed_step: int
+    step: Steps
+    total_steps: Steps
+    resumed_from_step: Steps
+    committed_step: Steps
     committed_seconds: float = 0
     """How much of this attempt's training time its checkpoints hold."""
     tokens: int = 0
@@ -89,11 +100,11 @@ class Progress(Record):
     padded_tokens: int = 0
     """The padded tokens of those steps' slices, as the token budget counts them."""
     loss: float | None = None
-    zero_loss_steps: int = 0
+    zero_loss_steps: Steps = 0
     """Steps in a row, up to `step`, whose loss was 0."""
     eval_loss: float | None = None
-    max_length: int = 0
-    truncated_tokens: int = 0
+    max_length: Size = 0
+    truncated_tokens: Size = 0
     parameter_share: float | None = None
 
 
@@ -114,7 +125,7 @@ class ScriptFacts(Record):
     """A slice may change more than the gradients, so a step that was broken off cannot be taken back."""
     can_offload: bool = False
     """It leaves the sharding to the job."""
-    loader_workers: int = 0
+    loader_workers: Steps = 0
     """The workers of its loader, if fewer would yield the same rows."""
 
 
@@ -123,8 +134,8 @@ class Leak(Record):
 
     on_host: bool
     """In host memory beside a GPU. Otherwise in the memory that holds the tensors."""
-    bytes_per_step: int
-    steps: int
+    bytes_per_step: Size
+    steps: Steps
 
     def __str__(self) -> str:
         memory = "host memory" if self.on_host else "memory"
@@ -142,14 +153,14 @@ class Advice(Record):
 
 
 class Heartbeat(Record):
-    rank: int
+    rank: Steps
     pid: int
     time: float
     device: Literal["cpu", "cuda"] = "cpu"
     has_bf16: bool = True
     activity: Activity = Activity.LOAD
     rehearsing: bool = False
-    rehearsed_step: int | None = None
+    rehearsed_step: Steps | None = None
     """The step that holds the slice that is being rehearsed."""
     patience: float | None = None
     """In how many seconds the next heartbeat is overdue. Absent for work of a kind that has not been timed."""

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping
 
+from tuneguard.api.spec import Spec
+
 HIDDEN = "[hidden]"
 # Anything shorter would be found in ordinary words and figures.
 MIN_SECRET_LENGTH = 6
@@ -66,15 +68,27 @@ class Redactor:
         """`known` values are hidden wherever they stand."""
         self._known = sorted({each for each in known if len(each) >= MIN_SECRET_LENGTH}, key=len, reverse=True)
 
-    def text(self, text: str, name: str = "") -> str:
-        """`name` is that of the field or the option that has this text as its value."""
-        if names_a_secret(name):
-            return HIDDEN
+    def plainly(self, text: str) -> str:
+        """Hides only what is surely a credential, since a log or an error has to stay of use."""
         for secret in self._known:
             text = text.replace(secret, HIDDEN)
         for shape in _SHAPES:
             text = shape.sub(HIDDEN, text)
-        text = _without_named_values(text)
+        return text
+
+    def text(self, text: str, name: str = "") -> str:
+        """`name` is that of the field or the option that has this text as its value."""
+        if names_a_secret(name):
+            return HIDDEN
+        text = _without_named_values(self.plainly(text))
         if _HOLDS_A_DIGEST.search(_words(name)):
             return text
         return _LONG_WORD.sub(lambda word: HIDDEN if _looks_random(word[0]) else word[0], text)
+
+
+def secrets_of(spec: Spec, environment: Mapping[str, str]) -> Redactor:
+    """It knows the values that come from a Secret, and those of variables and options that are named like a secret."""
+    options = {name: value for name, value in spec.training.args.items() if isinstance(value, str)}
+    known = [*secret_values(environment), *secret_values(spec.plain_env), *secret_values(options)]
+    known += [environment.get(each.name, "") for each in spec.env if "secretKeyRef" in (each.value_from or {})]
+    return Redactor(each.strip() for each in known)

@@ -226,7 +226,16 @@ RULES = [
     *(_owned(option, reason) for option, (_, reason) in OWNED_ARGS.items()),
 ]
 
-EDIT_RULES = [_fixed(field) for field in ("method", "model", "lora", "dataset", "training", "distributed", "storage")]
+FIXED_FIELDS = ("method", "model", "lora", "dataset", "training", "distributed", "storage")
+EDIT_RULES = [
+    *map(_fixed, FIXED_FIELDS),
+    EditRule(
+        "spec.resources.limits",
+        f"the {GPU} limit sets the number of ranks, which the job's steps and checkpoints depend on; create a new job",
+        f"{_PER_NODE} == {_PER_NODE.replace('self.spec.resources', 'oldSelf.spec.resources')}",
+        lambda before, after: before.distributed != after.distributed or before.ranks == after.ranks,
+    ),
+]
 
 
 def _refusal(rule: Rule | EditRule) -> str:

@@ -7,6 +7,8 @@ from pydantic import Field
 
 from tuneguard.api.base import Section, Text
 from tuneguard.api.dataset import Dataset
+from tuneguard.api.pod_options import KubernetesObject as KubernetesObject
+from tuneguard.api.pod_options import Name, PodOptions
 from tuneguard.api.quantity import Quantity, amount
 
 GPU = "nvidia.com/gpu"
@@ -16,8 +18,6 @@ DEFAULT_ROWS_PER_RANK = 8
 Count = Annotated[int, Field(ge=1, le=1_000_000_000)]
 Length = Annotated[int, Field(ge=2, le=100_000_000)]
 Method = Literal["sft", "dpo", "kto", "seq2seq", "classification", "script"]
-KubernetesObject = dict[str, Any]
-"""A part of a pod that is passed on as written. The API server checks it when the pod is created."""
 
 
 class Remedy(StrEnum):
@@ -117,7 +117,7 @@ class Resources(Section):
 
 
 class Storage(Section):
-    claim_name: Annotated[str, Field(max_length=253, pattern=r"^[a-z0-9][-.a-z0-9]*$")] | None = None
+    claim_name: Name | None = None
     """An existing PersistentVolumeClaim. Default: a new one, JOB-storage, that outlives the job."""
     size: Quantity = "50Gi"
     """The size of the new claim."""
@@ -168,7 +168,9 @@ class EnvVar(Section):
     """Where its value comes from, as in a container: a Secret, for example."""
 
 
-class Spec(Section):
+class Workload(Section):
+    """The part of the spec that a pod is told. An older trainer image would refuse a field that is added here."""
+
     method: Method = "sft"
     """What the model learns from: examples (sft), pairs (dpo), good and bad answers (kto), inputs and outputs
     (seq2seq), or classes (classification). With script, your own code does the training."""
@@ -220,6 +222,8 @@ class Spec(Section):
     termination_grace_period_seconds: int = Field(default=120, ge=0, le=86_400)
     """How long a trainer that is told to stop has to commit its last step, as in a pod."""
 
+
+class Spec(PodOptions, Workload):
     @property
     def is_script(self) -> bool:
         return self.method == "script"

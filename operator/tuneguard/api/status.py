@@ -77,9 +77,9 @@ class Settings(Record):
 
 
 class InStepRecovery(Record):
-    number: int
+    number: Annotated[int, Field(ge=0, le=10**6)]
     """They count from 1 in each attempt."""
-    failed_at_step: int | None = None
+    failed_at_step: Annotated[int, Field(ge=0, le=2**62)] | None = None
     """The step that was run again. Absent for a rehearsal and for the reference pass."""
     cause: Cause
     """Why the slice failed."""
@@ -125,7 +125,7 @@ class Attempt(Record):
         return [each.remedy for each in self.recoveries] + ([self.remedy] if self.remedy else [])
 
 
-ConditionType = Literal["Running", "Blocked", "Succeeded", "Failed", "ResultChanged", "LossAtZero"]
+ConditionType = Literal["Running", "Blocked", "Suspended", "Succeeded", "Failed", "ResultChanged", "LossAtZero"]
 
 
 class Condition(Record):
@@ -142,11 +142,26 @@ class Condition(Record):
     """When the condition last changed."""
 
 
+class Allowance(Record):
+    limits: dict[str, int] = {}
+    """Its resources and recovery limits, each counted so that more is better."""
+    surroundings: str = ""
+    """A digest of its image, environment, volumes and placement."""
+
+
 class Status(Record):
     phase: Phase = Phase.PENDING
     """Where the job stands."""
     message: str = ""
     """Where the job stands, in a sentence."""
+    reason: str | None = None
+    """DeadlineExceeded, for a job that has failed for its age and not for a cause."""
+    start_time: datetime | None = None
+    """When the job was started, or last resumed."""
+    completion_time: datetime | None = None
+    """When it succeeded or failed."""
+    failed_with: Allowance | None = None
+    """What a failed job had. It goes on once it is given more."""
     conditions: list[Condition] = []
     """Conditions for `kubectl wait`."""
     step: int = 0
@@ -168,7 +183,7 @@ class Status(Record):
     retries: int = 0
     """Failures in a row that applied no new remedy."""
     attempts: list[Attempt] = []
-    """The first attempt, each that led to a remedy, and the last ten."""
+    """The first attempt, the last ten, and before those up to twenty that led to a remedy."""
     claim_name: str | None = None
     """The claim that holds the output."""
     output_path: str | None = None

@@ -19,8 +19,9 @@ from tuneguard.controller.cache import Cache
 from tuneguard.controller.client import Client
 from tuneguard.controller.config import Config
 from tuneguard.controller.metrics import Metrics
+from tuneguard.controller.pod_view import Pod
 from tuneguard.controller.progress import poll_guards
-from tuneguard.controller.queue import WorkQueue
+from tuneguard.controller.queue import Urgency, WorkQueue
 from tuneguard.controller.reconcile import Reconciler
 from tuneguard.guard.server import every_address
 
@@ -40,7 +41,15 @@ def _watches(cache: Cache, queue: WorkQueue) -> kopf.OperatorRegistry:
 
     @kopf.on.event("v1", "pods", registry=registry)
     async def pod_changed(event: Any, **_: Any) -> None:
-        queue.add(cache.note_pod(event["object"], deleted=event["type"] == "DELETED"))
+        if pod := Pod.read(event["object"], gone=event["type"] == "DELETED"):
+            key = cache.note_pod(pod)
+            queue.add(key, Urgency.FAILURE if pod.has_ended and cache.is_current(key, pod) else Urgency.CHANGE)
+
+    @kopf.on.probe(id="queue", registry=registry)
+    async def queue_moves(**_: Any) -> str:
+        if queue.is_stuck:
+            raise kopf.PermanentError("a job has been in work for longer than its timeout")
+        return "moving"
 
     return registry
 
@@ -63,16 +72,18 @@ async def main() -> None:
     logging.getLogger("tuneguard").setLevel(logging.INFO)
     configuration = Configuration()
     load_incluster_config(configuration)
-    cache = Cache()
+    cache, config = Cache(), Config.from_environment()
     metrics = Metrics(cache)
     start_http_server(METRICS_PORT, every_address(), registry=metrics.registry)
     async with ApiClient(configuration) as api, asyncio.TaskGroup() as tasks:
-        queue = WorkQueue(Reconciler(Client(api), Config.from_environment(), cache, metrics).reconcile)
-        helpers = [tasks.create_task(queue.run()), tasks.create_task(poll_guards(cache, queue.add))]
+        queue = WorkQueue(Reconciler(Client(api), config, cache, metrics).reconcile)
+        polls = poll_guards(cache, lambda key: queue.add(key, Urgency.ROUTINE))
+        helpers = [tasks.create_task(queue.run()), tasks.create_task(polls)]
         await kopf.operator(
             registry=_watches(cache, queue),
             settings=_settings(),
-            clusterwide=True,
+            clusterwide=not config.namespaces,
+            namespaces=config.namespaces,
             standalone=True,
             liveness_endpoint=f"http://0.0.0.0:{HEALTH_PORT}/healthz",
         )

@@ -21,7 +21,9 @@ class Cache:
     """By the pod's uid, from the last poll of its guard."""
 
     def note_job(self, body: KubernetesObject, deleted: bool) -> Key:
-        metadata = {name: value for name, value in body["metadata"].items() if isinstance(value, str)}
+        metadata = {
+            name: value for name, value in body["metadata"].items() if isinstance(value, str) or name == "labels"
+        }
         key = metadata["namespace"], metadata["name"]
         if deleted:
             self.jobs.pop(key, None)
@@ -29,19 +31,22 @@ class Cache:
             self.jobs[key] = {"metadata": metadata, "spec": body["spec"], "status": body.get("status", {})}
         return key
 
-    def note_pod(self, body: KubernetesObject, deleted: bool) -> Key:
-        pod = Pod.model_validate(body | {"gone": deleted})
+    def note_pod(self, pod: Pod) -> Key:
         key = pod.metadata.namespace, pod.metadata.labels[names.JOB_LABEL]
         self.pods[key][pod.metadata.uid] = pod
         return key
 
+    def is_current(self, key: Key, pod: Pod) -> bool:
+        status = self.jobs.get(key, {}).get("status", {})
+        return bool(status.get("attempt") == pod.attempt and "completionTime" not in status)
+
     def pods_of(self, key: Key, job_uid: str) -> list[Pod]:
-        return [pod for pod in self.pods.get(key, {}).values() if pod.metadata.labels[names.UID_LABEL] == job_uid]
+        return [pod for pod in self.pods.get(key, {}).values() if pod.job_uid == job_uid]
 
     def forget_gone_pods(self, key: Key, but_for: tuple[str, int] | None) -> None:
         """Those of the job's current attempt, given as the job's uid and the attempt's number, are still evidence."""
         for uid, pod in list(self.pods[key].items()):
-            if pod.gone and (pod.metadata.labels[names.UID_LABEL], pod.attempt) != but_for:
+            if pod.gone and (pod.job_uid, pod.attempt) != but_for:
                 del self.pods[key][uid]
                 self.heartbeats.pop(uid, None)
         if not self.pods[key]:

@@ -10,6 +10,7 @@ from tuneguard.api.spec import KubernetesObject
 from tuneguard.api.status import Status
 
 TIMEOUT_SECONDS = 20
+_ROOTS = {PLURAL: f"/apis/{API_VERSION}", "networkpolicies": "/apis/networking.k8s.io/v1"}
 
 
 class Refused(Exception):
@@ -19,8 +20,7 @@ class Refused(Exception):
 
 
 def _path(namespace: str, plural: str, *rest: str) -> str:
-    root = f"/apis/{API_VERSION}" if plural == PLURAL else "/api/v1"
-    return "/".join([root, "namespaces", namespace, plural, *rest])
+    return "/".join([_ROOTS.get(plural, "/api/v1"), "namespaces", namespace, plural, *rest])
 
 
 class Client:
@@ -43,6 +43,17 @@ class Client:
         options = {"gracePeriodSeconds": grace_seconds, "preconditions": {"uid": uid}}
         await self._call("DELETE", _path(namespace, "pods", name), options, tolerate=(404, 409))
 
+    async def patch_pod(self, namespace: str, name: str, uid: str, patch: KubernetesObject) -> None:
+        """Does nothing if the name has passed to another pod, since a uid cannot be changed."""
+        body = patch | {"metadata": patch["metadata"] | {"uid": uid}}
+        await self._call("PATCH", _path(namespace, "pods", name), body, tolerate=(404, 409))
+
+    async def delete_job(self, job: Metadata) -> None:
+        """Refused if the job has changed since it was read: it may have been given more time."""
+        preconditions = {"uid": job.uid, "resourceVersion": job.resource_version}
+        options = {"preconditions": preconditions, "propagationPolicy": "Background"}
+        await self._call("DELETE", _path(job.namespace, PLURAL, job.name), options, tolerate=(404,))
+
     async def write_status(self, job: Metadata, status: Status) -> str:
         """Refused if the job has changed since it was read. Returns its new resource version."""
         body = {"apiVersion": API_VERSION, "kind": KIND, "metadata": job.to_dict(), "status": status.to_dict()}
@@ -58,7 +69,12 @@ class Client:
         tolerate: tuple[int, ...] = (),
     ) -> KubernetesObject | None:
         request = await self._api.param_serialize(
-            method, path, query_params=list((query or {}).items()), body=body, auth_settings=["BearerToken"]
+            method,
+            path,
+            query_params=list((query or {}).items()),
+            header_params={"Content-Type": "application/merge-patch+json"} if method == "PATCH" else None,
+            body=body,
+            auth_settings=["BearerToken"],
         )
         response = await self._api.call_api(*request, _request_timeout=TIMEOUT_SECONDS)
         content = await response.read()

@@ -15,6 +15,10 @@ class Config(Record):
     trainer_env: list[EnvVar] = []
     guard_resources: KubernetesObject = {}
     pod_security_context: KubernetesObject = {}
+    namespaces: list[str] = []
+    """Empty for all."""
+    guard_readers: list[KubernetesObject] | None = None
+    """Who may reach a guard, as the peers of a NetworkPolicy. Absent: jobs get no policy."""
 
     @classmethod
     def from_environment(cls) -> Self:

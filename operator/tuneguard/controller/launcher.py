@@ -1,11 +1,16 @@
-"""Creates what an attempt needs: the claim, the Service and the pods. Each step can be repeated safely."""
+"""Creates what an attempt needs: the claim, the policy, the Service and the pods. Each step can be repeated safely."""
+
+from collections.abc import Iterator
 
 from tuneguard.api.job import FineTuneJob
+from tuneguard.api.redaction import secrets_of
 from tuneguard.api.spec import KubernetesObject
 from tuneguard.controller import manifests, names
 from tuneguard.controller.client import Client, Refused
 from tuneguard.controller.config import Config
+from tuneguard.controller.kueue import Membership
 from tuneguard.controller.pods import pod
+from tuneguard.recovery.diagnosis import MAX_DETAIL_BYTES, one_line
 from tuneguard.recovery.observation import Obstacle
 
 # `kubectl apply -f folder/` may create the claim just after the job.
@@ -13,22 +18,29 @@ CLAIM_PATIENCE_SECONDS = 10
 _CLAIMS = "persistentvolumeclaims"
 
 
-async def launch(client: Client, config: Config, job: FineTuneJob) -> Obstacle | None:
+def _needs(job: FineTuneJob, config: Config, group: Membership) -> Iterator[tuple[str, KubernetesObject]]:
+    if config.guard_readers:
+        yield "networkpolicies", manifests.network_policy(job, config.guard_readers)
+    yield "services", manifests.service(job)
+    for node in range(job.spec.distributed.nodes):
+        yield "pods", pod(job, node, config, group)
+
+
+async def launch(client: Client, config: Config, job: FineTuneJob, group: Membership) -> Obstacle | None:
     try:
-        if obstacle := await _ensure_claim(client, job) or await _ensure(
-            client, job, "services", manifests.service(job)
-        ):
+        if obstacle := await _ensure_claim(client, job):
             return obstacle
-        for node in range(job.spec.distributed.nodes):
-            if obstacle := await _ensure(client, job, "pods", pod(job, node, config)):
+        for plural, body in _needs(job, config, group):
+            if obstacle := await _ensure(client, job, plural, body):
                 return obstacle
     except Refused as refusal:
         if refusal.code == 403 and "exceeded quota" in str(refusal):
-            return Obstacle("OverQuota", f"Waiting for quota: {refusal}")
+            return Obstacle("OverQuota", f"Waiting for quota: {one_line(str(refusal), MAX_DETAIL_BYTES)}")
         if refusal.code in (400, 403, 422):
             # A new namespace refuses pods for a moment, until it has its service account.
             patience = CLAIM_PATIENCE_SECONDS if refusal.code == 403 else 0
-            return Obstacle("Refused", f"The API server refuses what the job needs: {refusal}", patience)
+            reason = one_line(secrets_of(job.spec, {}).plainly(str(refusal)), MAX_DETAIL_BYTES)
+            return Obstacle("Refused", f"The API server refuses what the job needs: {reason}", patience)
         raise
     return None
 

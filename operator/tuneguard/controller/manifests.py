@@ -6,7 +6,8 @@ from datetime import datetime
 from tuneguard.api.job import API_VERSION, KIND, FineTuneJob
 from tuneguard.api.spec import KubernetesObject
 from tuneguard.controller import names
-from tuneguard.recovery.decide import Notice
+from tuneguard.guard.server import PORT
+from tuneguard.recovery.decision import Notice
 
 _MAX_EVENT_MESSAGE = 1024
 
@@ -22,7 +23,7 @@ def _reference(job: FineTuneJob) -> dict[str, str]:
 def owned_metadata(job: FineTuneJob, name: str, labels: dict[str, str] | None = None) -> KubernetesObject:
     return {
         "name": name,
-        "labels": _labels(job) | {names.UID_LABEL: job.metadata.uid} | (labels or {}),
+        "labels": (labels or {}) | _labels(job) | {names.UID_LABEL: job.metadata.uid},
         "ownerReferences": [{**_reference(job), "controller": True}],
     }
 
@@ -49,6 +50,15 @@ def service(job: FineTuneJob) -> KubernetesObject:
             "publishNotReadyAddresses": True,
             "selector": {names.UID_LABEL: job.metadata.uid},
         },
+    }
+
+
+def network_policy(job: FineTuneJob, guard_readers: list[KubernetesObject]) -> KubernetesObject:
+    own = {"matchLabels": {names.UID_LABEL: job.metadata.uid}}
+    ingress = [{"from": [{"podSelector": own}]}, {"from": guard_readers, "ports": [{"port": PORT}]}]
+    return {
+        "metadata": owned_metadata(job, names.service_name(job)),
+        "spec": {"podSelector": own, "policyTypes": ["Ingress"], "ingress": ingress},
     }
 
 

@@ -6,8 +6,15 @@ JOB_LABEL = "tuneguard.dev/job"
 UID_LABEL = "tuneguard.dev/job-uid"
 ATTEMPT_LABEL = "tuneguard.dev/attempt"
 NODE_LABEL = "tuneguard.dev/node"
+SHAPE_ANNOTATION = "tuneguard.dev/shape"
 
-TRAINER, GUARD = "trainer", "guard"
+KUEUE_PREFIX = "kueue.x-k8s.io/"
+QUEUE_LABEL = f"{KUEUE_PREFIX}queue-name"
+GROUP_LABEL = f"{KUEUE_PREFIX}pod-group-name"
+GROUP_COUNT_ANNOTATION = f"{KUEUE_PREFIX}pod-group-total-count"
+RETRIABLE_ANNOTATION = f"{KUEUE_PREFIX}retriable-in-group"
+
+TRAINER, GUARD, CLAIM = "trainer", "guard", "claim"
 
 
 def pod_name(job: FineTuneJob, node: int) -> str:

@@ -8,8 +8,9 @@ from tuneguard.api.job import FineTuneJob
 from tuneguard.api.records import Activity, Heartbeat, Verdict
 from tuneguard.api.spec import Spec
 from tuneguard.api.status import Cause
-from tuneguard.controller import names
+from tuneguard.controller import kueue, names
 from tuneguard.controller.pod_view import Pod, Terminated
+from tuneguard.controller.untrusted import credible_heartbeat, credible_verdict
 from tuneguard.guard.verdict import script_succeeded
 from tuneguard.recovery.diagnosis import NO_WORD, Evidence, diagnose, failure, suspicion
 from tuneguard.recovery.observation import Node, Observation, Obstacle
@@ -33,7 +34,7 @@ _OWN_MEMORY_USE = rf"low on resource: memory.*Container {names.TRAINER} was usin
 
 def observe(job: FineTuneJob, pods: list[Pod], polled: Mapping[str, list[Heartbeat]], now: datetime) -> Observation:
     """`polled` holds, by pod uid, the heartbeats that each guard last served."""
-    current = [pod for pod in pods if pod.attempt == job.status.attempt]
+    current = [pod for pod in pods if pod.attempt == job.status.attempt and pod.node < job.spec.distributed.nodes]
     nodes = {}
     for pod in current:
         heartbeat = max(polled.get(pod.metadata.uid, []), key=suspicion, default=None)
@@ -44,23 +45,30 @@ def observe(job: FineTuneJob, pods: list[Pod], polled: Mapping[str, list[Heartbe
             verdict = next(filter(None, told), verdict)
         nodes[pod.node] = Node(
             running=trainer.running is not None or trainer.terminated is not None,
-            heartbeat=heartbeat,
-            verdict=verdict,
+            heartbeat=credible_heartbeat(job, heartbeat, now),
+            verdict=verdict and credible_verdict(job, verdict, now),
             host=pod.spec.node_name,
+            placed_at=placed.last_transition_time if (placed := pod.condition("PodScheduled", "True")) else None,
             ended_at=trainer.terminated.finished_at if trainer.terminated else None,
         )
-    return Observation(nodes, next(filter(None, (_obstacle(job, pod, now) for pod in current)), None))
+    obstacle = next(filter(None, (_obstacle(job, pod, now) for pod in current)), None)
+    return Observation(nodes, obstacle, undisturbed=not any(_disruption(pod, None) for pod in current))
 
 
 def _verdict(spec: Spec, pod: Pod, heartbeat: Heartbeat | None, now: datetime) -> Verdict | None:
     trainer, guard = pod.state(names.TRAINER).terminated, pod.state(names.GUARD).terminated
     over = pod.gone or pod.status.phase in ("Succeeded", "Failed")
     if trainer is None:
+        if (refusal := _read_verdict(pod.state(names.CLAIM).terminated)) and refusal.cause:
+            return refusal
         deadline = pod.metadata.deletion_timestamp  # on a lost node, nobody ever reports the end
         if not over and (deadline is None or now < deadline):
             return None
         return _disruption(pod, heartbeat) or failure(Cause.UNKNOWN, f"the pod did not start: {pod.status.message}")
-    if guard is None and not over and now < (trainer.finished_at or now) + GUARD_PATIENCE:
+    # The launcher weighs the same evidence as the guard, whose end takes the kubelet seconds more to report.
+    own = None if spec.command else _read_verdict(trainer)
+    explained = own is not None and own.cause not in (None, Cause.UNKNOWN)
+    if guard is None and not explained and not over and now < (trainer.finished_at or now) + GUARD_PATIENCE:
         return None
 
     said = [verdict for verdict in (_read_verdict(guard), _read_verdict(trainer)) if verdict]
@@ -105,19 +113,23 @@ def _read_verdict(container: Terminated | None) -> Verdict | None:
 
 def _disruption(pod: Pod, heartbeat: Heartbeat | None) -> Verdict | None:
     name, message = pod.metadata.name, pod.status.message
+    if pod.status.reason in ("Terminated", "NodeShutdown", "Preempting"):  # the kubelet's own doing
+        return failure(Cause.PREEMPTED, f"pod {name} was ended by its node: {message}", heartbeat)
     if pod.status.reason == "Evicted":
         if re.search(_OWN_DISK_USE, message):
             return failure(Cause.DISK_FULL, message, heartbeat)
         if re.search(_OWN_MEMORY_USE, message):
             return diagnose(Evidence(heartbeat, oom_killed=True))
         return failure(Cause.PREEMPTED, f"pod {name} was evicted: {message}", heartbeat)
-    if target := pod.condition("DisruptionTarget", "True"):
+    if target := pod.condition("DisruptionTarget", "True") or pod.condition("TerminationTarget", "True"):  # Kueue's
         return failure(Cause.PREEMPTED, f"pod {name} was evicted: {target.message or target.reason}", heartbeat)
     return failure(Cause.PREEMPTED, f"pod {name} was deleted", heartbeat) if pod.leaving else None
 
 
 def _obstacle(job: FineTuneJob, pod: Pod, now: datetime) -> Obstacle | None:
     if unscheduled := pod.condition("PodScheduled", "False"):
+        if unscheduled.reason == "SchedulingGated" and (queue := kueue.queue(job)):
+            return Obstacle("Queued", f"Waiting for admission by the queue {queue}.", expected=True)
         message = f"Pod {pod.metadata.name} cannot be scheduled yet: {unscheduled.message}"
         if job.spec.distributed.nodes > 1 and re.search("PersistentVolumeClaim|VolumeBinding", message):
             message += f" Several nodes share the claim {names.claim_name(job)}: does its class offer ReadWriteMany?"

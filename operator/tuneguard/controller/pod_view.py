@@ -1,10 +1,12 @@
 """The few facts of a pod that the controller needs, typed at the edge."""
 
 from datetime import datetime
+from typing import Self
 
 from pydantic import Field
 
 from tuneguard.api.base import Record
+from tuneguard.api.spec import KubernetesObject
 from tuneguard.controller import names
 
 
@@ -55,6 +57,7 @@ class PodMetadata(Record):
     namespace: str
     uid: str
     labels: dict[str, str]
+    annotations: dict[str, str] = {}
     deletion_timestamp: datetime | None = None
 
 
@@ -68,6 +71,36 @@ class Pod(Record):
     status: PodStatus = PodStatus()
     gone: bool = False
     """The API server no longer has it. Its last state is still evidence."""
+
+    @classmethod
+    def read(cls, body: KubernetesObject, gone: bool = False) -> Self | None:
+        """None for a pod that has our labels and is not ours, such as a copy that `kubectl debug` has made."""
+        metadata = body["metadata"]
+        labels = metadata["labels"]
+        numbers = [labels.get(names.ATTEMPT_LABEL, ""), labels.get(names.NODE_LABEL, "")]
+        if not all(map(str.isdecimal, numbers)) or metadata["name"] != "-".join(
+            [labels.get(names.JOB_LABEL, ""), *numbers]
+        ):
+            return None
+        wanted = (names.SHAPE_ANNOTATION, names.RETRIABLE_ANNOTATION)
+        annotations = {name: value for name, value in metadata.get("annotations", {}).items() if name in wanted}
+        return cls.model_validate(body | {"metadata": metadata | {"annotations": annotations}, "gone": gone})
+
+    @property
+    def job_uid(self) -> str:
+        return self.metadata.labels[names.UID_LABEL]
+
+    @property
+    def group(self) -> str | None:
+        return self.metadata.labels.get(names.GROUP_LABEL)
+
+    @property
+    def released(self) -> bool:
+        return self.metadata.annotations.get(names.RETRIABLE_ANNOTATION) == "false"
+
+    @property
+    def has_ended(self) -> bool:
+        return self.leaving or self.status.phase == "Failed" or self.state(names.TRAINER).terminated is not None
 
     @property
     def attempt(self) -> int:

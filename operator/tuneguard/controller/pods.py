@@ -11,13 +11,17 @@ from tuneguard.api.spec import EnvVar, KubernetesObject, Spec
 from tuneguard.api.status import Settings
 from tuneguard.controller import names
 from tuneguard.controller.config import Config
+from tuneguard.controller.kueue import Membership
 from tuneguard.controller.manifests import owned_metadata
 from tuneguard.guard.server import PORT
 
 VOLUME = Path("/volume")
 MAILBOX = Path("/run/tuneguard")
+MODEL_CACHE = Path("/model-cache")
 LEADER_PORT = 29500
 
+_CACHE = "tuneguard-model-cache"
+_TOKEN_FOLDER = "/var/run/secrets/kubernetes.io/serviceaccount"
 _UNPRIVILEGED = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
 # CUDA images ask the runtime for every GPU of the node, allotted or not.
 _NO_GPU = EnvVar(name="NVIDIA_VISIBLE_DEVICES", value="void")
@@ -27,43 +31,53 @@ _SHARED_MOUNTS = [
 ]
 
 
-def pod(job: FineTuneJob, node: int, config: Config) -> KubernetesObject:
+def pod(job: FineTuneJob, node: int, config: Config, group: Membership | None = None) -> KubernetesObject:
     spec, name, launch = job.spec, names.pod_name(job, node), _launch(job, node)
-    labels = {names.ATTEMPT_LABEL: str(job.status.attempt), names.NODE_LABEL: str(node)}
+    group, settings = group or Membership({}, {}), launch.attempt.settings
+    labels = spec.labels | group.labels | {names.ATTEMPT_LABEL: str(job.status.attempt), names.NODE_LABEL: str(node)}
+    annotations = {"kubectl.kubernetes.io/default-container": names.TRAINER} | spec.annotations | group.annotations
+    optional = {
+        "affinity": _affinity(spec, settings),
+        "serviceAccountName": spec.service_account_name,
+        "priorityClassName": spec.priority_class_name,
+        "runtimeClassName": spec.runtime_class_name,
+    }
     return {
-        "metadata": owned_metadata(job, name, labels)
-        | {"annotations": {"kubectl.kubernetes.io/default-container": names.TRAINER}},
+        "metadata": owned_metadata(job, name, labels) | {"annotations": annotations},
         "spec": {
             "restartPolicy": "Never",
             "hostname": name,
             "subdomain": names.service_name(job),
             "shareProcessNamespace": True,  # the guard reads the trainer's cgroup through /proc
-            "automountServiceAccountToken": False,
+            "automountServiceAccountToken": spec.automount_service_account_token,
             "enableServiceLinks": False,
             "securityContext": config.pod_security_context,
             "imagePullSecrets": [*config.image_pull_secrets, *spec.image_pull_secrets],
             "nodeSelector": spec.node_selector,
             "tolerations": spec.tolerations,
-            **_affinity(launch.attempt.settings),
+            **{field: value for field, value in optional.items() if value},
             "terminationGracePeriodSeconds": spec.termination_grace_period_seconds,
-            "initContainers": [_guard(launch, config)],
+            "initContainers": [*([_claim(launch, config)] if spec.command else []), _guard(launch, config)],
             "containers": [_trainer(job, launch, config)],
             "volumes": [
                 {"name": "tuneguard-storage", "persistentVolumeClaim": {"claimName": names.claim_name(job)}},
                 {"name": "tuneguard-mailbox", "emptyDir": {"medium": "Memory", "sizeLimit": "16Mi"}},
                 {"name": "tuneguard-shm", "emptyDir": {"medium": "Memory"}},
-                *_own_volumes(spec, launch.attempt.settings),
+                *([{"name": _CACHE, "persistentVolumeClaim": spec.model_cache.to_dict()}] if spec.model_cache else []),
+                *_own_volumes(spec, settings),
             ],
         },
     }
 
 
-def _affinity(settings: Settings) -> KubernetesObject:
+def _affinity(spec: Spec, settings: Settings) -> KubernetesObject | None:
     if not settings.avoid_nodes:
-        return {}
+        return spec.affinity
     others = [{"key": "metadata.name", "operator": "NotIn", "values": [name]} for name in settings.avoid_nodes]
     terms = [{"weight": 100, "preference": {"matchFields": [other]}} for other in others]
-    return {"affinity": {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": terms}}}
+    affinity, preferred = spec.affinity or {}, "preferredDuringSchedulingIgnoredDuringExecution"
+    own = affinity.get("nodeAffinity") or {}
+    return affinity | {"nodeAffinity": own | {preferred: [*(own.get(preferred) or []), *terms]}}
 
 
 def _own_volumes(spec: Spec, settings: Settings) -> list[KubernetesObject]:
@@ -93,35 +107,48 @@ def _variable(launch: Launch) -> EnvVar:
     return EnvVar(name=LAUNCH_VARIABLE, value=launch.to_json().replace("$", r"\u0024"))
 
 
-def _guard(launch: Launch, config: Config) -> KubernetesObject:
+def _helper(name: str, module: str, launch: Launch, config: Config) -> KubernetesObject:
+    # Admission adds no token to a container that has something mounted in its place.
+    no_token = {"name": "tuneguard-mailbox", "subPath": "no-token", "mountPath": _TOKEN_FOLDER, "readOnly": True}
     return {
-        "name": names.GUARD,
+        "name": name,
         "image": config.guard_image,
         "imagePullPolicy": config.image_pull_policy,
-        "command": ["python", "-m", "tuneguard.guard"],
-        "restartPolicy": "Always",  # a native sidecar
+        "command": ["python", "-m", module],
         "env": [_NO_GPU.to_dict(), _variable(launch).to_dict()],
-        "ports": [{"name": "metrics", "containerPort": PORT}],
         "resources": config.guard_resources,
         "securityContext": _UNPRIVILEGED | {"readOnlyRootFilesystem": True},
-        "volumeMounts": _SHARED_MOUNTS,
+        "volumeMounts": [*_SHARED_MOUNTS, *([no_token] if launch.job.spec.automount_service_account_token else [])],
+    }
+
+
+def _claim(launch: Launch, config: Config) -> KubernetesObject:
+    return _helper(names.CLAIM, "tuneguard.guard.claim", launch, config)
+
+
+def _guard(launch: Launch, config: Config) -> KubernetesObject:
+    return _helper(names.GUARD, "tuneguard.guard", launch, config) | {
+        "restartPolicy": "Always",  # a native sidecar
+        "ports": [{"name": "metrics", "containerPort": PORT}],
     }
 
 
 def _trainer(job: FineTuneJob, launch: Launch, config: Config) -> KubernetesObject:
     shm = {"name": "tuneguard-shm", "mountPath": "/dev/shm"}
     own_shm = any(mount.get("mountPath") == "/dev/shm" for mount in job.spec.volume_mounts)
+    cache = [{"name": _CACHE, "mountPath": str(MODEL_CACHE)}] if job.spec.model_cache else []
+    secret = [{"secretRef": {"name": name}}] if (name := job.spec.export.secret_name) else []
     return {
         "name": names.TRAINER,
         "image": job.spec.image or config.trainer_image,
         "imagePullPolicy": config.image_pull_policy,
         **_program(job.spec),
         "env": [variable.to_dict() for variable in (*_environment(launch, config), _variable(launch))],
-        "envFrom": [{"secretRef": {"name": secret}}] if (secret := job.spec.export.secret_name) else [],
+        "envFrom": [*job.spec.env_from, *secret],
         "resources": _resources(job),
         "securityContext": _UNPRIVILEGED,
         "terminationMessagePolicy": "FallbackToLogsOnError",
-        "volumeMounts": [*_SHARED_MOUNTS, *([] if own_shm else [shm]), *job.spec.volume_mounts],
+        "volumeMounts": [*_SHARED_MOUNTS, *([] if own_shm else [shm]), *cache, *job.spec.volume_mounts],
     }
 
 
@@ -136,6 +163,8 @@ def _environment(launch: Launch, config: Config) -> list[EnvVar]:
     job = launch.job
     # The user id need not be one that the image knows, and libraries want a name and a home to write to.
     defaults = {"HOME": "/tmp", "USER": "tuneguard", "HF_HOME": str(VOLUME / ".cache/huggingface")}
+    if job.spec.model_cache:  # HF_HOME also holds tokens and remote code, which jobs must not share
+        defaults["HF_HUB_CACHE"] = str(MODEL_CACHE)
     owned = job_variables(launch) if job.spec.is_script else {}
     if job.spec.command:
         defaults["PYTHONUNBUFFERED"] = "1"

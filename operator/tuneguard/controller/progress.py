@@ -1,6 +1,7 @@
-"""Polls the guards for progress, off the reconcile path. At most one status write follows from each round."""
+"""Polls the guards for progress, off the reconcile path. At most one status write follows from each poll of a job."""
 
 import asyncio
+import zlib
 from collections.abc import Callable
 
 import aiohttp
@@ -10,30 +11,46 @@ from tuneguard.api.records import Heartbeat
 from tuneguard.controller.cache import Cache, Key
 from tuneguard.controller.pod_view import Pod
 from tuneguard.guard.server import HEARTBEATS_PATH, PORT
+from tuneguard.recovery.diagnosis import suspicion
 
 POLL_SECONDS = 10
 TIMEOUT_SECONDS = 3
-MAX_BYTES = 2**20
+MAX_BYTES = 2**18
 
 _HEARTBEATS = TypeAdapter(list[Heartbeat])
 
 
+def _live_pods(cache: Cache, key: Key) -> list[Pod]:
+    pods = cache.pods.get(key, {}).values()
+    return [pod for pod in pods if not pod.gone and pod.spec.node_name and pod.status.phase in ("Pending", "Running")]
+
+
 async def poll_guards(cache: Cache, changed: Callable[[Key], None]) -> None:
-    timeout = aiohttp.ClientTimeout(total=TIMEOUT_SECONDS)
-    async with aiohttp.ClientSession(timeout=timeout, connector=aiohttp.TCPConnector(limit=0)) as session:
-        while True:
-            await asyncio.sleep(POLL_SECONDS)
-            live = [
-                (key, pod)
-                for key, pods in cache.pods.items()
-                for pod in pods.values()
-                if not pod.gone and pod.status.phase in ("Pending", "Running")
-            ]
-            answers = await asyncio.gather(*(_ask(session, pod) for _, pod in live))
-            for (key, pod), heartbeats in zip(live, answers, strict=True):
+    async def follow(key: Key) -> None:
+        # Each job has its own moment, so that a thousand are not polled in one burst.
+        await asyncio.sleep(zlib.crc32("/".join(key).encode()) / 2**32 * POLL_SECONDS)
+        while pods := _live_pods(cache, key):
+            answers = await asyncio.gather(*(_ask(session, pod) for pod in pods))
+            for pod, heartbeats in zip(pods, answers, strict=True):
                 if heartbeats and pod.metadata.uid in cache.pods.get(key, {}):
-                    cache.heartbeats[pod.metadata.uid] = heartbeats
-                changed(key)  # heard or not: this is also what ends the wait for a guard or a lost node
+                    cache.heartbeats[pod.metadata.uid] = [max(heartbeats, key=suspicion)]
+            changed(key)  # heard or not: this is also what ends the wait for a guard or a lost node
+            await asyncio.sleep(POLL_SECONDS)
+        followed.remove(key)
+
+    followed: set[Key] = set()
+    timeout = aiohttp.ClientTimeout(total=TIMEOUT_SECONDS)
+    connector = aiohttp.TCPConnector(limit=0)
+    async with (
+        aiohttp.ClientSession(timeout=timeout, connector=connector, auto_decompress=False) as session,
+        asyncio.TaskGroup() as tasks,
+    ):
+        while True:
+            for key in cache.pods.keys() - followed:
+                if _live_pods(cache, key):
+                    followed.add(key)
+                    tasks.create_task(follow(key))
+            await asyncio.sleep(POLL_SECONDS / 5)
 
 
 async def _ask(session: aiohttp.ClientSession, pod: Pod) -> list[Heartbeat]:

@@ -2,47 +2,43 @@
 
 import logging
 from dataclasses import dataclass, replace
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 
 from pydantic import ValidationError
 
 from tuneguard.api.job import PLURAL, FineTuneJob, Metadata
 from tuneguard.api.spec import KubernetesObject
-from tuneguard.api.status import Cause, Phase, Status
-from tuneguard.controller import manifests, names
+from tuneguard.api.status import Allowance, Cause, Phase, Status
+from tuneguard.controller import kueue, manifests, names
 from tuneguard.controller.cache import Cache, Key
+from tuneguard.controller.chores import chores
 from tuneguard.controller.client import Client, Refused
 from tuneguard.controller.config import Config
 from tuneguard.controller.launcher import launch
 from tuneguard.controller.metrics import Metrics
 from tuneguard.controller.observe import observe
 from tuneguard.controller.pod_view import Pod
-from tuneguard.recovery.decide import Decision, decide
+from tuneguard.recovery.decide import decide
+from tuneguard.recovery.decision import Decision
 from tuneguard.recovery.ledger import derive_conditions
 from tuneguard.recovery.observation import Obstacle
 
-# Peers of a failed rank sit in a collective and hold GPUs, so they get little time.
-PEER_GRACE_SECONDS = 5
-# After a success, the other pods end by themselves and keep their logs.
-LINGER = timedelta(seconds=60)
-LAUNCH_RETRY_SECONDS = 5
+# A launch that is refused is tried again after a tenth of the time that it has waited, within these bounds.
+LAUNCH_RETRY_SECONDS, MAX_LAUNCH_RETRY_SECONDS = 5, 120
+MAX_PROBLEM_LENGTH = 200
 
 log = logging.getLogger("tuneguard")
 
 
-def _surplus(status: Status, pods: list[Pod], now: datetime) -> list[Pod]:
-    """The pods of earlier attempts, and those that still run when the job is over."""
-    ended = status.attempts[-1].ended_at if status.attempts else None
-    over = status.phase is Phase.FAILED or (ended is not None and now >= ended + LINGER)
-    return [
-        pod
-        for pod in pods
-        if not pod.leaving and (pod.attempt < status.attempt or (over and not pod.state(names.TRAINER).terminated))
-    ]
-
-
 def _seconds_until(decision: Decision) -> float | None:
     return max((decision.wake_at - datetime.now(UTC)).total_seconds(), 0) if decision.wake_at else None
+
+
+def _seconds_until_retry(decision: Decision) -> float:
+    blocked = decision.status.condition("Blocked")
+    waited = (datetime.now(UTC) - blocked.last_transition_time).total_seconds() if blocked else 0
+    retry = min(max(waited / 10, LAUNCH_RETRY_SECONDS), MAX_LAUNCH_RETRY_SECONDS)
+    return min(retry, _seconds_until(decision) or retry)
 
 
 @dataclass(frozen=True)
@@ -53,6 +49,7 @@ class Reconciler:
     metrics: Metrics
 
     async def reconcile(self, key: Key) -> float | None:
+        await self._release_orphans(key)
         job = await self._parse(self.cache.jobs.get(key))
         current = (job.metadata.uid, job.status.attempt) if job and not job.status.finished else None
         self.cache.forget_gone_pods(key, but_for=current)
@@ -60,20 +57,26 @@ class Reconciler:
             return None
         pods = self.cache.pods_of(key, job.metadata.uid)
         decision = self._decide(job, pods)
-        if decision.status == job.status and not decision.launch and not _surplus(job.status, pods, datetime.now(UTC)):
+        acts = decision.launch or decision.expired or chores(job, decision.stop, pods, datetime.now(UTC))
+        if not acts and not decision.notices and decision.status.phase is job.status.phase:
+            if decision.status != job.status:  # progress: the write is refused if the cache is behind
+                await self.client.write_status(job.metadata, decision.status)
             return _seconds_until(decision)
 
         # The cache lags behind our own writes. Acting on it could launch an attempt that is already over.
         job = await self._parse(await self.client.get(key[0], PLURAL, key[1]))
-        if job is None:
-            return None
+        return await self._act(key, job) if job else None
+
+    async def _act(self, key: Key, job: FineTuneJob) -> float | None:
         pods = await self._live_pods(key, job)
         decision = await self._apply(job, pods)
         if not decision.launch:
             return _seconds_until(decision)
-        obstacle = await launch(self.client, self.config, job)
-        await self._apply(job, await self._live_pods(key, job), obstacle)
-        return LAUNCH_RETRY_SECONDS if obstacle else 0
+        if kueue.must_wait(job, pods, datetime.now(UTC)):
+            return LAUNCH_RETRY_SECONDS
+        obstacle = await launch(self.client, self.config, job, kueue.membership(job, pods, datetime.now(UTC)))
+        decision = await self._apply(job, await self._live_pods(key, job), obstacle)
+        return _seconds_until_retry(decision) if obstacle else 0
 
     def _decide(self, job: FineTuneJob, pods: list[Pod], obstacle: Obstacle | None = None) -> Decision:
         now = datetime.now(UTC)
@@ -85,7 +88,7 @@ class Reconciler:
         return decision
 
     async def _apply(self, job: FineTuneJob, pods: list[Pod], obstacle: Obstacle | None = None) -> Decision:
-        """Records the decision, in `job` too, and removes the pods that it leaves over."""
+        """Records the decision, in `job` too, and does to the pods what follows from it."""
         decision, now, namespace = self._decide(job, pods, obstacle), datetime.now(UTC), job.metadata.namespace
         # Events go first: their names make a repeat harmless, whereas after the status a kill would lose them.
         for notice in decision.notices:
@@ -99,14 +102,33 @@ class Reconciler:
             job.status = decision.status
         for cause, remedy in decision.recoveries:
             self.metrics.count_recovery(cause, remedy)
-        for pod in _surplus(job.status, pods, now):
-            await self.client.delete_pod(namespace, pod.metadata.name, pod.metadata.uid, PEER_GRACE_SECONDS)
+        due = chores(job, decision.stop, pods, now)
+        await self._release(due.release)
+        for pod, grace_seconds in due.delete:
+            await self.client.delete_pod(namespace, pod.metadata.name, pod.metadata.uid, grace_seconds)
+        if decision.expired:
+            await self.client.delete_job(job.metadata)
         return decision
+
+    async def _release(self, pods: list[Pod]) -> None:
+        for pod in pods:
+            await self.client.patch_pod(pod.metadata.namespace, pod.metadata.name, pod.metadata.uid, kueue.RELEASE)
+
+    async def _release_orphans(self, key: Key) -> None:
+        """Kueue would keep a deleted job's pods, and their quota, for ever."""
+
+        def orphans(body: KubernetesObject | None) -> list[Pod]:
+            owner = body["metadata"]["uid"] if body and "deletionTimestamp" not in body["metadata"] else None
+            pods = [pod for pod in self.cache.pods.get(key, {}).values() if pod.job_uid != owner]
+            return kueue.to_release(None, pods, datetime.now(UTC))
+
+        if orphans(self.cache.jobs.get(key)):  # or the watch of pods is ahead of that of jobs
+            await self._release(orphans(await self.client.get(key[0], PLURAL, key[1])))
 
     async def _live_pods(self, key: Key, job: FineTuneJob) -> list[Pod]:
         remembered = self.cache.pods_of(key, job.metadata.uid)
         bodies = await self.client.select(key[0], "pods", f"{names.UID_LABEL}={job.metadata.uid}")
-        live = {pod.metadata.uid: pod for pod in map(Pod.model_validate, bodies)}
+        live = {pod.metadata.uid: pod for pod in map(Pod.read, bodies) if pod}
         gone = [pod.model_copy(update={"gone": True}) for pod in remembered if pod.metadata.uid not in live]
         return [*gone, *live.values()]
 
@@ -120,9 +142,10 @@ class Reconciler:
         except ValidationError as error:
             if status.attempts:
                 raise  # a job that has begun is not failed for an edit: it goes on once that is undone
-            problems = "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()[:5])
+            problems = [f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()[:5]]
         if not status.finished:
-            status.phase, status.last_cause, status.message = Phase.FAILED, Cause.USER_ERROR, problems
+            status.phase, status.last_cause, status.failed_with = Phase.FAILED, Cause.USER_ERROR, Allowance()
+            status.message = "; ".join(problem[:MAX_PROBLEM_LENGTH] for problem in problems)
             derive_conditions(status, datetime.now(UTC))
             await self.client.write_status(Metadata.model_validate(body["metadata"]), status)
         return None

@@ -13,7 +13,8 @@ from tuneguard.api.records import Launch
 from tuneguard.api.status import Phase, Status
 from tuneguard.guard.watch import Guard
 from tuneguard.local.processes import LocalNode
-from tuneguard.recovery.decide import Decision, Notice, decide
+from tuneguard.recovery.decide import decide
+from tuneguard.recovery.decision import Decision, Notice
 from tuneguard.recovery.observation import Observation
 
 # On a CPU, whatever this process does holds up a training thread, and with it the others.
@@ -49,12 +50,19 @@ class LocalRun:
                     decision = self._decide(show)
                     if decision.launch:
                         self._launch(Path(scratch))
+                    elif decision.stop:
+                        self._stop_in_time()
                     self._wait()
                 if not self._job.status.finished:
                     self._suspend(show)
             finally:
                 self._stop_nodes()
         return self._job.status
+
+    def _stop_in_time(self) -> None:
+        """The launcher ends its ranks itself once the grace period is over."""
+        for node in self._nodes:
+            node.ask_to_stop()
 
     def _wait(self) -> None:
         """For one tick, or until a node ends or the user interrupts."""
@@ -100,8 +108,7 @@ class LocalRun:
     def _suspend(self, show: Callable[[Decision], None]) -> None:
         notice = Notice(self._job.status.attempt, "Stopping", "Committing the last step. Ctrl-C again gives that up.")
         show(Decision(self._job.status, [notice]))
-        for node in self._nodes:
-            node.ask_to_stop()
+        self._stop_in_time()
         deadline = time.monotonic() + self._job.spec.termination_grace_period_seconds
         while self._interrupts == 1 and time.monotonic() < deadline:
             if not any([node.observe().running for node in self._nodes]):  # noqa: C419 - each one watches for a hang

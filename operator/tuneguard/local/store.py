@@ -11,7 +11,7 @@ from tuneguard.api.output import OutputFolder, replace_file
 from tuneguard.api.rules import refused_edits
 from tuneguard.api.status import Phase, Status
 from tuneguard.api.validation import invalid
-from tuneguard.recovery.decide import reopen
+from tuneguard.recovery.lifecycle import reopen
 
 
 @contextmanager
@@ -32,8 +32,10 @@ def exclusive(output: OutputFolder) -> Iterator[None]:
 def admit(job: FineTuneJob, output: OutputFolder) -> FineTuneJob:
     """The job with its identity and status: those that the folder has for it, or new ones."""
     job, stored = job.model_copy(deep=True), _stored(output)
+    job.spec.suspend, job.spec.ttl_seconds_after_finished = False, None  # they are for a cluster
     if not output.holds_results():  # nothing can be lost, so a corrected file simply starts over
         job.metadata.uid = str(uuid4())
+        output.disown()
         if (
             stored
             and (stored.metadata.name, stored.spec) == (job.metadata.name, job.spec)
@@ -49,6 +51,8 @@ def admit(job: FineTuneJob, output: OutputFolder) -> FineTuneJob:
         job.status = reopen(stored) if stored.status.phase is Phase.FAILED else stored.status
     if job.status.phase is Phase.SUSPENDED:
         job.status.phase = Phase.RECOVERING
+    if not job.status.finished:
+        job.status.start_time = None
     job.status.output_path = str(output.root)
     output.write_status(job.status)
     replace_file(output.work / "job.json", job.model_copy(update={"status": Status()}).to_json(indent=2))

@@ -27,6 +27,8 @@ class Case:
     """The Kubernetes node that it failed on."""
     in_step: bool = False
     """The trainer is alive, and asks whether it can go on."""
+    undisturbed: bool = False
+    """Nothing but the verdict says that the attempt was preempted."""
 
     @property
     def settings(self) -> Settings:

@@ -1,17 +1,20 @@
 """The one decision function. The controller and a local run both observe, call it, and apply what it returns."""
 
-from dataclasses import dataclass, field
+from dataclasses import replace
 from datetime import datetime, timedelta
 
 from tuneguard.api.job import FineTuneJob
 from tuneguard.api.records import Heartbeat, Verdict
-from tuneguard.api.spec import Remedy, Spec
-from tuneguard.api.status import Cause, Phase, Status
-from tuneguard.recovery import ledger, sentences
+from tuneguard.api.spec import Spec
+from tuneguard.api.status import Cause, Phase
+from tuneguard.recovery import gang, ledger, lifecycle, sentences
 from tuneguard.recovery.case import Case
+from tuneguard.recovery.decision import Decision as Decision
+from tuneguard.recovery.decision import Notice as Notice
 from tuneguard.recovery.diagnosis import failure, root_cause
 from tuneguard.recovery.failure_policy import GiveUp, respond
 from tuneguard.recovery.leak import blame_leak
+from tuneguard.recovery.lifecycle import reopen as reopen
 from tuneguard.recovery.observation import Observation, Obstacle
 from tuneguard.recovery.remedies import first_settings
 
@@ -20,59 +23,41 @@ ECHO_SECONDS = 20
 _ECHOES = (Cause.COLLECTIVE_TIMEOUT, Cause.UNKNOWN)
 
 
-@dataclass(frozen=True)
-class Notice:
-    """Something to tell the user once: an Event, or a line in the terminal."""
-
-    attempt: int
-    reason: str
-    message: str
-    warning: bool = False
-    number: int = 0
-    """Tells apart an attempt's notices that have one reason."""
-
-
-@dataclass
-class Decision:
-    status: Status
-    notices: list[Notice] = field(default_factory=list)
-    launch: bool = False
-    """Once the status is recorded, start those nodes of its last attempt that do not exist."""
-    recoveries: list[tuple[Cause, Remedy | None]] = field(default_factory=list)
-    """The failures that this decision answers, or learns that the trainer has answered."""
-    wake_at: datetime | None = None
-    """Decide again at this time, even if nothing happens."""
-
-
 def decide(job: FineTuneJob, seen: Observation, now: datetime) -> Decision:
-    decision = Decision(job.status.model_copy(deep=True))
-    if job.status.finished:
-        return decision
-    if job.status.attempts:
-        _follow_attempt(job.spec, decision, seen, now)
-    else:
-        ledger.add_attempt(decision.status, first_settings(job.spec))
-        decision.status.message = "Starting."
-        decision.launch = True
-    ledger.derive_conditions(decision.status, now)
+    decision = lifecycle.reopen_if_given_more(job)
+    if decision.status.attempt != job.status.attempt:
+        seen = Observation()
+    if not decision.status.finished:
+        _go_on(job, decision, seen, now)
+        ledger.derive_conditions(decision.status, now)
+    if decision.status.finished:
+        lifecycle.after_the_end(job.spec, decision, now)
+    elif (deadline := lifecycle.deadline(job.spec, decision.status)) and now < deadline:
+        decision.wake_by(deadline)
     return decision
 
 
-def reopen(job: FineTuneJob) -> Status:
-    """Gives a failed job another attempt. Remedies that no checkpoint has come of are taken back."""
-    status = job.status.model_copy(deep=True)
-    fruitful = [each for each in status.attempts if (each.committed_step or 0) > (each.resumed_from_step or 0)]
-    ledger.add_attempt(status, (fruitful[-1] if fruitful else status.attempts[0]).settings)
-    status.phase, status.message, status.retries = Phase.PENDING, "Starting again.", 0
-    return status
+def _go_on(job: FineTuneJob, decision: Decision, seen: Observation, now: datetime) -> None:
+    spec, status = job.spec, decision.status
+    if not spec.suspend:
+        lifecycle.start_clock(decision, now)
+    halting = spec.suspend or lifecycle.is_overdue(spec, status, now)
+    if status.attempts:
+        _follow_attempt(job, decision, seen, now, halting)
+    elif not halting:
+        ledger.add_attempt(status, first_settings(spec))
+        status.message = "Starting."
+        decision.launch = True
+    if halting and not decision.stop and not status.finished:
+        lifecycle.halt(spec, decision, now)
 
 
-def _follow_attempt(spec: Spec, decision: Decision, seen: Observation, now: datetime) -> None:
-    status = decision.status
+def _follow_attempt(job: FineTuneJob, decision: Decision, seen: Observation, now: datetime, halting: bool) -> None:
+    spec, status = job.spec, decision.status
     attempt = status.attempts[-1]
     heartbeat = _furthest_heartbeat(seen)
     if heartbeat:
-        _hear(decision, heartbeat, now)
+        _hear(spec, decision, heartbeat, now)
     missing = [index for index in range(spec.distributed.nodes) if index not in seen.nodes]
     if not missing and attempt.started_at is None:
         attempt.started_at = now.replace(microsecond=0)
@@ -83,27 +68,53 @@ def _follow_attempt(spec: Spec, decision: Decision, seen: Observation, now: date
     if finished >= (spec.distributed.nodes if spec.is_script else 1):
         _succeed(spec, decision, now)
         return
+    if halting and len(verdicts) < len(seen.nodes):
+        decision.stop, status.message = True, "Committing the last step, and stopping."
+        return
     verdicts = [verdict for verdict in verdicts if verdict.cause]
     if missing and attempt.started_at:
         verdicts.append(failure(Cause.PREEMPTED, f"node {missing[0]} was removed", heartbeat))
+        seen = replace(seen, undisturbed=False)
 
-    if verdicts:
-        verdict = _unless_left_waiting(root_cause(verdicts), seen)
-        failed = [node for node in seen.nodes.values() if node.verdict is None or node.verdict.cause]
-        first_end = min((node.ended_at for node in failed if node.ended_at), default=now)
-        heard_all_by = first_end + timedelta(seconds=ECHO_SECONDS)
-        if verdict.cause in _ECHOES and len(verdicts) + finished < len(seen.nodes) and now < heard_all_by:
-            decision.wake_at = heard_all_by
-        else:
-            host = next((node.host for node in failed if node.verdict is verdict), None)
-            _answer_failure(spec, decision, verdict, now, host)
+    if halting:
+        if verdicts:
+            _end_on_request(spec, decision, root_cause(verdicts), now)
+    elif verdicts:
+        _weigh_verdicts(spec, decision, seen, verdicts, now)
     elif seen.obstacle:
-        _face_obstacle(spec, decision, seen.obstacle, now)
+        _face_obstacle(job, decision, seen, seen.obstacle, now)
     elif missing:
         decision.launch = attempt.not_before is None or now >= attempt.not_before
         decision.wake_at = None if decision.launch else attempt.not_before
     else:
         _carry_on(spec, decision, seen, now)
+
+
+def _weigh_verdicts(spec: Spec, decision: Decision, seen: Observation, verdicts: list[Verdict], now: datetime) -> None:
+    own = root_cause(verdicts)
+    verdict = _unless_left_waiting(own, seen)
+    failed = [node for node in seen.nodes.values() if node.verdict is None or node.verdict.cause]
+    first_end = min((node.ended_at for node in failed if node.ended_at), default=now)
+    heard_all_by = first_end + timedelta(seconds=ECHO_SECONDS)
+    if verdict.cause in _ECHOES and any(node.verdict is None for node in failed) and now < heard_all_by:
+        decision.wake_at = heard_all_by
+        return
+    host = next((node.host for node in failed if node.verdict is verdict), None)
+    case = Case(spec, decision.status.attempts, verdict, host, undisturbed=seen.undisturbed and verdict is own)
+    _answer_failure(decision, case, now)
+
+
+def _end_on_request(spec: Spec, decision: Decision, verdict: Verdict, now: datetime) -> None:
+    status = decision.status
+    if verdict.cause not in (Cause.PREEMPTED, *_ECHOES):
+        _answer_failure(decision, Case(spec, status.attempts, verdict), now)
+        return
+    attempt = status.attempts[-1]
+    attempt.cause, attempt.ended_at = Cause.PREEMPTED, now.replace(microsecond=0)
+    overdue = lifecycle.is_overdue(spec, status, now)
+    attempt.message = f"{'Stopped at the deadline' if overdue else 'Suspended'} after step {status.step:,}."
+    if not overdue:
+        ledger.add_attempt(status, attempt.settings)
 
 
 def _unless_left_waiting(verdict: Verdict, seen: Observation) -> Verdict:
@@ -126,13 +137,13 @@ def _how_far(heartbeat: Heartbeat) -> tuple[int, int, float]:
     return (progress.step, progress.committed_step, heartbeat.time) if progress else (-1, -1, heartbeat.time)
 
 
-def _hear(decision: Decision, heartbeat: Heartbeat, now: datetime) -> None:
+def _hear(spec: Spec, decision: Decision, heartbeat: Heartbeat, now: datetime) -> None:
     status = decision.status
-    for each in ledger.record_recoveries(status, heartbeat):
+    for each in ledger.record_recoveries(spec, status, heartbeat):
         decision.recoveries.append((each.cause, each.remedy))
         decision.notices.append(Notice(status.attempt, "Recovered", each.message, warning=True, number=each.number))
     if heartbeat.progress:
-        ledger.record_progress(status, heartbeat.progress)
+        ledger.record_progress(spec, status, heartbeat.progress)
         if warning := ledger.record_zero_loss(status, heartbeat.progress, now):
             decision.notices.append(Notice(status.attempt, "LossAtZero", warning, warning=True))
 
@@ -151,19 +162,37 @@ def _carry_on(spec: Spec, decision: Decision, seen: Observation, now: datetime) 
             status.phase, status.message = Phase.RUNNING, "Loading the model and the data."
 
 
-def _face_obstacle(spec: Spec, decision: Decision, obstacle: Obstacle, now: datetime) -> None:
-    status = decision.status
-    ledger.set_condition(status, "Blocked", True, obstacle.reason, obstacle.message, now)
+def _face_obstacle(job: FineTuneJob, decision: Decision, seen: Observation, obstacle: Obstacle, now: datetime) -> None:
+    spec, status, message = job.spec, decision.status, obstacle.message
+    if gives_way_at := gang.gives_way_at(spec, seen):
+        message = f"Only {len(gang.placed(seen))} of {spec.distributed.nodes} pods have a node. {message}"
+    ledger.set_condition(status, "Blocked", True, obstacle.reason, message, now)
     blocked = status.condition("Blocked")
     if blocked and obstacle.patience is not None:
         deadline = blocked.last_transition_time + timedelta(seconds=obstacle.patience)
         if now >= deadline:
-            _answer_failure(spec, decision, failure(Cause.USER_ERROR, obstacle.message), now)
+            _answer_failure(decision, Case(spec, status.attempts, failure(Cause.USER_ERROR, obstacle.message)), now)
             return
-        decision.wake_at = deadline
-    if status.message != obstacle.message:
-        status.message = obstacle.message
-        decision.notices.append(Notice(status.attempt, obstacle.reason, obstacle.message, warning=True))
+        decision.wake_by(deadline)
+    if gives_way_at:
+        if now >= gives_way_at:
+            _give_way(job, decision, message, now)
+            return
+        decision.wake_by(gives_way_at)
+    if status.message != message:
+        status.message = message
+        decision.notices.append(Notice(status.attempt, obstacle.reason, message, warning=not obstacle.expected))
+
+
+def _give_way(job: FineTuneJob, decision: Decision, message: str, now: datetime) -> None:
+    status, pause = decision.status, gang.pause(job)
+    attempt = status.attempts[-1]
+    attempt.cause, attempt.ended_at = Cause.PREEMPTED, now.replace(microsecond=0)
+    status.phase, decision.wake_at = Phase.PENDING, attempt.ended_at + timedelta(seconds=pause)
+    status.message = attempt.message = f"{sentences.full_stop(message)} Freeing their nodes for {pause:,} s."
+    ledger.set_condition(status, "Blocked", True, "PartialGang", status.message, now)
+    decision.notices.append(Notice(attempt.number, "PartialGang", status.message, warning=True))
+    ledger.add_attempt(status, attempt.settings, not_before=decision.wake_at)
 
 
 def _succeed(spec: Spec, decision: Decision, now: datetime) -> None:
@@ -182,10 +211,10 @@ def _succeed(spec: Spec, decision: Decision, now: datetime) -> None:
     decision.notices.append(Notice(attempt.number, "Succeeded", status.message))
 
 
-def _answer_failure(spec: Spec, decision: Decision, verdict: Verdict, now: datetime, host: str | None = None) -> None:
+def _answer_failure(decision: Decision, case: Case, now: datetime) -> None:
     status = decision.status
     attempt = status.attempts[-1]
-    case = blame_leak(Case(spec, status.attempts, verdict, host))
+    case = blame_leak(case)
     verdict = case.verdict
     happened, response = sentences.what_happened(case), respond(case, status.retries)
     status.last_cause = attempt.cause = verdict.cause

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tuneguard.api.records import Heartbeat, Verdict
+from tuneguard.api.redaction import Redactor
 from tuneguard.api.status import Cause
 from tuneguard.recovery.logs.oom_figures import read_figures as read_figures
 from tuneguard.recovery.logs.reader import read_log
@@ -23,12 +24,17 @@ class Evidence:
     script: bool = False
 
 
+def one_line(text: str, most_bytes: int) -> str:
+    """Printable, of bounded length and without a token, whatever the text held."""
+    text = Redactor().plainly(text[: 4 * most_bytes])
+    line = " ".join("".join(char if char.isprintable() else " " for char in text).split())
+    return line.encode()[:most_bytes].decode(errors="ignore")
+
+
 def failure(cause: Cause, detail: str, heartbeat: Heartbeat | None = None) -> Verdict:
-    """A verdict that is one line of bounded length, whatever the error held."""
-    line = " ".join("".join(char if char.isprintable() else " " for char in detail[: 4 * MAX_DETAIL_BYTES]).split())
     return Verdict(
         cause=cause,
-        detail=line.encode()[:MAX_DETAIL_BYTES].decode(errors="ignore"),
+        detail=one_line(detail, MAX_DETAIL_BYTES),
         heartbeat=heartbeat and heartbeat.model_copy(update={"error": None}),
     )
 

@@ -43,7 +43,7 @@ def respond(case: Case, retries: int) -> Relaunch | GiveUp:
         return Relaunch(treatment.settings, treatment.phrase, retries=0, remedy=treatment.remedy)
     if advice := _why_no_retry_can_help(case):
         return advice
-    if cause is Cause.PREEMPTED or (cause is Cause.MEMORY_LEAK and case.got_further):
+    if (cause is Cause.PREEMPTED and not case.undisturbed) or (cause is Cause.MEMORY_LEAK and case.got_further):
         return Relaunch(case.settings, _SAME, retries)
     if remedies.broken_by_expandable_segments(case):
         settings = case.settings.model_copy(update={"expandable_segments": False})

@@ -3,9 +3,14 @@
 from datetime import datetime
 
 from tuneguard.api.records import MAX_RECOVERIES, Heartbeat, Progress
+from tuneguard.api.spec import Remedy, Spec
 from tuneguard.api.status import Attempt, Condition, ConditionType, InStepRecovery, Phase, Settings, Status
+from tuneguard.recovery.diagnosis import one_line
+from tuneguard.recovery.remedies import IN_STEP_REMEDIES
 
-RECENT_ATTEMPTS = 10
+# The status travels to each pod in one variable, which Linux limits to 128 KiB.
+RECENT_ATTEMPTS, REMEDIED_ATTEMPTS, EARLIER_RECOVERIES = 10, 20, 32
+MAX_RECOVERY_BYTES = 400
 ZERO_LOSS_STEPS = 10
 _SLICE_LIMITS = ("token_budget", "eval_token_budget", "micro_batch_size", "eval_micro_batch_size")
 
@@ -14,14 +19,22 @@ def add_attempt(status: Status, settings: Settings, not_before: datetime | None 
     status.attempt += 1
     attempts = [*status.attempts, Attempt(number=status.attempt, settings=settings.model_copy(), not_before=not_before)]
     recent = status.attempt - RECENT_ATTEMPTS
-    status.attempts = [each for each in attempts if each.number == 1 or each.remedies or each.number > recent]
+    older = [each for each in attempts if 1 < each.number <= recent]
+    kept = {each.number for each in [each for each in older if each.remedies][-REMEDIED_ATTEMPTS:]}
+    # However many attempts fail after it, a resumed or reopened job needs to know of the newest checkpoint.
+    kept |= {max(attempts, key=lambda each: (each.committed_step or 0, -each.number)).number}
+    status.attempts = [each for each in attempts if each.number in {1, *kept} or each.number > recent]
+    room = EARLIER_RECOVERIES
+    for each in reversed(status.attempts):
+        each.recoveries = each.recoveries[max(len(each.recoveries) - room, 0) :]
+        room -= len(each.recoveries)
 
 
-def record_progress(status: Status, progress: Progress) -> None:
+def record_progress(spec: Spec, status: Status, progress: Progress) -> None:
     attempt = status.attempts[-1]
     if attempt.resumed_from_step is None:
         attempt.resumed_from_step = progress.resumed_from_step
-        status.steps_lost += max(status.step - progress.resumed_from_step, 0)
+        status.steps_lost = min(status.steps_lost + max(status.step - progress.resumed_from_step, 0), 2**53)
     # Ranks are heard at different moments, and an older word must not undo a newer one.
     elif progress.step < status.step:
         return
@@ -34,24 +47,27 @@ def record_progress(status: Status, progress: Progress) -> None:
         status.loss = round(progress.loss, 4)
     if progress.eval_loss is not None:
         status.eval_loss = round(progress.eval_loss, 4)
-    if progress.max_length < attempt.settings.max_length:
+    if spec.training.max_length is None and 2 <= progress.max_length < attempt.settings.max_length:
         # The model's context is shorter than the default, which only the trainer can know. Nothing was changed by that.
         for each in status.attempts:
             each.settings.max_length = min(each.settings.max_length, progress.max_length)
 
 
-def record_recoveries(status: Status, heartbeat: Heartbeat) -> list[InStepRecovery]:
+def record_recoveries(spec: Spec, status: Status, heartbeat: Heartbeat) -> list[InStepRecovery]:
     """Returns those that are new. Whatever a trainer reports, it can only make its slices smaller."""
     attempt = status.attempts[-1]
     known = max((each.number for each in attempt.recoveries), default=0)
-    new = [each for each in heartbeat.recoveries if each.number > known][: MAX_RECOVERIES - len(attempt.recoveries)]
+    allowed = [remedy for remedy in IN_STEP_REMEDIES if spec.recovery.allows(remedy)]
+    told = {each.number: each for each in heartbeat.recoveries if each.number > known and each.remedy in allowed}
+    new = [told[number] for number in sorted(told)][: MAX_RECOVERIES - len(attempt.recoveries)]
+    new = [each.model_copy(update={"message": one_line(each.message, MAX_RECOVERY_BYTES)}) for each in new]
     if new and heartbeat.settings:
         attempt.recoveries += new
         status.last_cause = new[-1].cause
-        for name in _SLICE_LIMITS:
-            if (limit := getattr(heartbeat.settings, name) or 0) > 0:
+        for name in _SLICE_LIMITS if Remedy.REDUCE_BATCH in allowed else ():
+            if 0 < (limit := getattr(heartbeat.settings, name) or 0) < 2**53:
                 setattr(attempt.settings, name, min(limit, getattr(attempt.settings, name) or limit))
-        if heartbeat.settings.activation_checkpointing:
+        if heartbeat.settings.activation_checkpointing and Remedy.ACTIVATION_CHECKPOINTING in allowed:
             attempt.settings.activation_checkpointing = True
         return new
     return []
@@ -116,10 +132,10 @@ def changes_to_result(status: Status) -> dict[str, str]:
 
 
 def derive_conditions(status: Status, now: datetime) -> None:
-    phases: list[ConditionType] = ["Running", "Succeeded", "Failed"]
+    phases: list[ConditionType] = ["Running", "Suspended", "Succeeded", "Failed"]
     for kind in phases:
         holds = status.phase == kind
-        set_condition(status, kind, holds, status.phase, status.message if holds else "", now)
+        set_condition(status, kind, holds, status.reason or status.phase, status.message if holds else "", now)
     changes = changes_to_result(status) if status.attempts else {}
     reason = "And".join(changes) or "Unchanged"
     set_condition(status, "ResultChanged", bool(changes), reason, " ".join(changes.values()), now)

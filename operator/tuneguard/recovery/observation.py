@@ -16,6 +16,7 @@ class Node:
     ended_at: datetime | None = None
     host: str | None = None
     """The Kubernetes node that the pod is bound to."""
+    placed_at: datetime | None = None
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,8 @@ class Obstacle:
     message: str
     patience: float | None = None
     """The job fails once the obstacle has stood for this many seconds. None waits for ever."""
+    expected: bool = False
+    """It is part of a job's usual course, and worth no warning."""
 
 
 @dataclass(frozen=True)
@@ -33,3 +36,5 @@ class Observation:
     nodes: dict[int, Node] = field(default_factory=dict)
     """By index. A node that does not exist has no entry."""
     obstacle: Obstacle | None = None
+    undisturbed: bool = False
+    """The cluster has removed none of the pods, so a node that says it was preempted has only its own word for that."""

@@ -12,6 +12,8 @@ from tuneguard.api.status import Cause, Settings
 from tuneguard.recovery.budget import share_to_keep
 from tuneguard.recovery.case import GPU_OOM, OUT_OF_MEMORY, Case
 
+IN_STEP_REMEDIES = (Remedy.REDUCE_BATCH, Remedy.ACTIVATION_CHECKPOINTING)
+"""Those that need no relaunch."""
 MEMORY_GROWTH, SHM_GROWTH = 1.5, 4
 # /dev/shm counts towards the memory limit. This bounds it where there is none.
 MAX_SHM_BYTES = 64 * 2**30

@@ -4,6 +4,7 @@ from tuneguard.api.quantity import amount, readable
 from tuneguard.api.records import Activity, Heartbeat, Verdict
 from tuneguard.api.status import Cause
 from tuneguard.recovery.case import GPU_OOM, OUT_OF_MEMORY, Case
+from tuneguard.recovery.diagnosis import one_line
 from tuneguard.recovery.remedies import memory_limit, treatments
 
 _HEADLINES = {
@@ -108,7 +109,7 @@ def no_remedy_left(case: Case) -> str:
     parts = [f"No remedy is left after {', '.join(tried)}." if tried else "No allowed remedy can help."]
     parts += _forbidden(case)
     if case.slice and case.script and case.script.uncut_because:
-        parts.append(f"reduceBatch does not apply, because {case.script.uncut_because}.")
+        parts.append(f"reduceBatch does not apply, because {one_line(case.script.uncut_because, 300)}.")
     heartbeat = case.verdict.heartbeat
     if case.on_device and case.slice and heartbeat and heartbeat.largest_slice:
         parts.append(f"The largest slice that fitted was {heartbeat.largest_slice}.")

@@ -30,7 +30,6 @@ T = TypeVar("T")
 
 # An optimizer's update that fails has changed some of the weights already.
 _REPEATABLE = (Activity.TRAIN, Activity.EVAL, Activity.REFERENCE)
-_NEED_NO_RELAUNCH = (Remedy.REDUCE_BATCH, Remedy.ACTIVATION_CHECKPOINTING)
 
 
 def verdict_on(error: BaseException, reporter: Reporter) -> Verdict:
@@ -81,7 +80,7 @@ class Retrier:
         verdict = verdict_on(error, self._reporter)
         case = blame_leak(Case(job.spec, [*job.status.attempts[:-1], attempt], verdict, in_step=True))
         treatment = remedies.choose(case)
-        if verdict.cause is None or treatment is None or treatment.remedy not in _NEED_NO_RELAUNCH:
+        if verdict.cause is None or treatment is None or treatment.remedy not in remedies.IN_STEP_REMEDIES:
             return False
 
         if treatment.remedy is Remedy.ACTIVATION_CHECKPOINTING:

@@ -15,6 +15,7 @@ import xxhash
 from tuneguard.api.base import BadInput
 from tuneguard.api.output import OutputFolder
 from tuneguard.api.records import Activity, Launch, Progress, ScriptFacts
+from tuneguard.api.redaction import secrets_of
 from tuneguard.guard.mailbox import Mailbox
 from tuneguard_trainer import activations
 from tuneguard_trainer.checkpoints import Checkpoint, CheckpointStore, Origin
@@ -47,7 +48,7 @@ _OWNED_ARGS = {
 
 def run(trainer: Any, launch: Launch, options: dict[str, Any]) -> Any:
     mailbox, rank = Mailbox(launch.mailbox), int(os.environ.get("RANK", "0"))
-    reporter = Reporter(mailbox, rank)
+    reporter = Reporter(mailbox, rank, secrets_of(launch.job.spec, os.environ))
     data_limit = resource.getrlimit(resource.RLIMIT_DATA)
     try:
         try:
