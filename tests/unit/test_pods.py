@@ -124,7 +124,7 @@ def test_cgroup_v2_is_read(tmp_path, written, limit):
     files = {"current": "1000", "max": written, "stat": "anon 600\ninactive_file 300", "events": "oom 2\noom_kill 1"}
     for name, text in files.items():
         (tmp_path / f"memory.{name}").write_text(f"{text}\n")
-    assert read_cgroup(tmp_path) == ContainerMemory(700, limit, 1)
+    assert read_cgroup(tmp_path) == ContainerMemory(700, limit, 1, held=600)
 
 
 def test_the_export_secret_reaches_the_trainer_alone():

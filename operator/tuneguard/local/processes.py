@@ -54,10 +54,11 @@ class LocalNode:
     def has_news(self) -> bool:
         return self._ended is None and self._process.poll() is not None
 
-    def attend(self) -> None:
-        """Does what cannot wait for the next sample."""
+    def listen(self) -> None:
         if self._ended is None:
             self.guard.drift.listen()
+
+    def enforce_limit(self) -> None:
         if self._limit is not None:
             self._probe(self.guard.heartbeats)
 

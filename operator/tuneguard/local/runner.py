@@ -62,7 +62,8 @@ class LocalRun:
         while time.monotonic() < end and self._interrupts == interrupts:
             time.sleep(LIMIT_SECONDS)
             for node in self._nodes:
-                node.attend()
+                node.enforce_limit()
+                node.listen()
             if any(node.has_news for node in self._nodes):
                 return
 
