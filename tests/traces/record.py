@@ -1,4 +1,4 @@
-"""Records the traces in this folder anew, from real runs on this machine's CPU. It takes about 15 minutes.
+"""Records the traces in this folder anew, from real runs on this machine's CPU. It takes about 12 minutes.
 
 PYTHONPATH=tests .venv/bin/python tests/traces/record.py [NAME ...]
 """
@@ -19,7 +19,7 @@ from support.jobs import merged, script_spec
 from support.local import LocalJob, free_port
 from support.traces import FOLDER
 
-ROWS = 480
+ROWS = 400
 LORA = {"lora": {"r": 8}}
 CAPPED = {"deviceMemoryLimit": "400Mi"}
 EAGER = {"model": {"attnImplementation": "eager"}}
@@ -31,7 +31,7 @@ SCRIPT = """
 import sys, datasets, trl, tuneguard_trainer
 rows = datasets.load_dataset("json", data_files="train.jsonl", split="train", cache_dir="cache")
 config = trl.SFTConfig(
-    "out", use_cpu=True, bf16=False, per_device_train_batch_size=4, num_train_epochs=2, report_to="none",
+    "out", use_cpu=True, bf16=False, per_device_train_batch_size=4, num_train_epochs=1, report_to="none",
     dataloader_num_workers=int(sys.argv[2]), eval_strategy="steps", eval_steps=25, save_steps=20, max_length=2048,
 )
 tuneguard_trainer.train(trl.SFTTrainer(sys.argv[1], config, train_dataset=rows, eval_dataset=rows.select(range(16))))
@@ -68,7 +68,7 @@ HEALTHY = {
         LATE,
         {"deviceMemoryLimit": "260Mi", "training": {"batchSize": 2, "maxSteps": 200}},
     ),
-    "sft-epochs": ("tail", LORA, EVAL, {"dataset": {"shuffle": True}, "training": {"epochs": 5}}),
+    "sft-epochs": ("tail", LORA, EVAL, {"dataset": {"shuffle": True}, "training": {"epochs": 3}}),
     "sft-bfloat16": ("tail", {"model": {"dtype": "bfloat16"}}, LORA, SAVES),
     "sft-ddp": ("tail", TWO, EVAL),
     "sft-fsdp": ("tail", TWO, SAVES, {"distributed": {"strategy": "fsdp"}}),

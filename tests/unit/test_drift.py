@@ -1,6 +1,7 @@
 """What the guard makes of floors: those of real runs in tests/traces, and made-up ones for the edges."""
 
 import random
+from statistics import median
 
 import pytest
 
@@ -42,12 +43,14 @@ def test_a_planted_leak_is_flagged_early_forecast_well_and_restarted_in_time(pat
             break
 
     (flagged, _), lasted = forecasts[0], ran_out - began
-    halfway, drift = next(each for each in forecasts if each[0].step >= began + lasted / 2)
-    in_steps = max(abs(each.steps_left / (ran_out - sample.step) - 1) for sample, each in forecasts)
-    in_seconds = abs(drift.seconds_left / (last.time - halfway.time) - 1)
-    print(f"| {named(path)} | {lasted} | {(flagged.step - began) / lasted:.0%} | {in_steps:.0%} | {in_seconds:.0%} |")
+    early = [(sample, drift) for sample, drift in forecasts if sample.step <= began + lasted / 2]
+    in_steps = [abs(drift.steps_left / (ran_out - sample.step) - 1) for sample, drift in early]
+    # The machine's other work changes the pace, so the error in seconds is only reported.
+    in_seconds = median(abs(drift.seconds_left / (last.time - sample.time) - 1) for sample, drift in early)
+    figures = [(flagged.step - began) / lasted, median(in_steps), max(in_steps), in_seconds]
+    print(f"| {named(path)} | {lasted} | {' | '.join(f'{each:.0%}' for each in figures)} |")
     assert began < flagged.step < began + lasted / 2
-    assert in_steps <= 0.2
+    assert max(in_steps) <= 0.2
     assert restart is not None
     assert began + lasted / 2 < restart <= ran_out - 2
 

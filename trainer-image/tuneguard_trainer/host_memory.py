@@ -1,11 +1,19 @@
 """This process's share of the host's memory."""
 
+import ctypes
 import resource
 import sys
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
+
+# Beyond this, what malloc holds on to counts as in use: a heap that fragments without end needs a restart too.
+MAX_RETAINED = 256 * 2**20
+
+
+class _Mallinfo(ctypes.Structure):
+    _fields_ = (("before", ctypes.c_size_t * 8), ("fordblks", ctypes.c_size_t), ("after", ctypes.c_size_t))
 
 
 class HostUsage(NamedTuple):
@@ -23,6 +31,13 @@ class HostMemory:
     def __init__(self) -> None:
         self._peak = 0
         self._can_forget = sys.platform == "linux"
+        self._mallinfo = getattr(ctypes.CDLL(None), "mallinfo2", None)  # glibc 2.33 and later
+        if self._mallinfo:
+            self._mallinfo.restype = _Mallinfo
+
+    def retained(self) -> int:
+        """What has been freed, and malloc has not given back. It creeps up for a hundred steps in a healthy run."""
+        return min(int(self._mallinfo().fordblks), MAX_RETAINED) if self._mallinfo else 0
 
     def usage(self) -> HostUsage:
         if sys.platform != "linux":

@@ -34,7 +34,9 @@ class StepSample(Record):
     """On a GPU: the most that the allocator has held since the step before."""
     allocator_retries: int | None = None
     resident: int
-    """Host memory in use now, less mapped files."""
+    """Host memory in use now, less mapped files and `retained`."""
+    retained: int = 0
+    """Host memory that has been freed, and that malloc holds on to."""
     resident_peak: int
     slice: SliceShape | None = None
     """The step's largest training slice that ran to its end."""

@@ -47,6 +47,10 @@ _OF_NODE: dict[str, tuple[str, Callable[[Guard], Value]]] = {
         "The memory limit of the trainer's container.",
         lambda guard: guard.container.limit if guard.container else None,
     ),
+    "container_memory_fragmented_bytes": (
+        "Memory that the ranks have freed, and that malloc holds on to.",
+        lambda guard: sum(it.last.retained for it in ranks.values()) if (ranks := guard.drift.outlook.ranks) else None,
+    ),
     "container_oom_kills_total": ("Processes killed at the container's memory limit.", lambda guard: guard.oom_kills),
 }
 _OF_STEPS: dict[str, tuple[str, Callable[[RankOutlook], Value]]] = {

@@ -7,7 +7,7 @@ on the data. Memory runs out when the two together reach the limit, so the headr
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import combinations, pairwise
 from statistics import median
 from typing import NamedTuple
 
@@ -69,11 +69,13 @@ def _steady_rise(points: Sequence[Point], window: Window) -> Rise | None:
     size, recent = window.points // PARTS, points[-window.points :]
     # Minima ignore what a step happens to leave behind.
     lows = [min(recent[at : at + size], key=lambda point: point.floor) for at in range(0, window.points, size)]
-    first, second, _, last = lows
+    first, last = lows[0], lows[-1]
     rise = last.floor - first.floor
     if rise <= 0 or any(later.floor - earlier.floor < window.evenness * rise for earlier, later in pairwise(lows)):
         return None
-    per_step = (last.floor - second.floor) / (last.step - second.step)  # it may have begun within the first part
+    rising = recent[size:]  # it may have begun within the first part
+    slopes = [(later.floor - each.floor) / (later.step - each.step) for each, later in combinations(rising, 2)]
+    per_step = max(median(slopes), rise / (recent[-1].step - first.step) / 2)
     pace = (recent[-1].time - first.time) / (recent[-1].step - first.step)
     return Rise(first, recent[-1].floor - first.floor, per_step, max(pace, 1e-6), window.share)
 
@@ -112,10 +114,13 @@ class Floor:
             self._began = None
             return None
         self._began = began = min(self._began or point, *(rise.start for rise in rises))
-        taken, per_step = point.floor - began.floor, median(rise.per_step for rise in rises)
+        # The longest rise tells the rate best, unless the leak has plainly grown since.
+        longest, shortest = (pick(rises, key=lambda rise: rise.start) for pick in (min, max))
+        per_step = shortest.per_step if shortest.per_step > 2 * longest.per_step else longest.per_step
+        taken = point.floor - began.floor
         return Drift(
             bytes_per_step=per_step,
-            seconds_per_step=min(rises, key=lambda rise: rise.start).seconds_per_step,
+            seconds_per_step=longest.seconds_per_step,
             steps=point.step - began.step,
             share=taken / headroom(began),
             steps_left=max(headroom(began) - taken, 0) / per_step,

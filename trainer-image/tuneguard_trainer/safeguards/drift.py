@@ -12,6 +12,7 @@ from tuneguard.guard.mailbox import Mailbox
 from tuneguard.guard.step_pipe import send_step
 from tuneguard_trainer.callbacks import CheckpointCallback
 from tuneguard_trainer.device_memory import DeviceMemory, Lap
+from tuneguard_trainer.host_memory import HostMemory
 from tuneguard_trainer.reporter import Reporter
 from tuneguard_trainer.safeguards.stopping import StopRequests
 
@@ -21,7 +22,7 @@ class StepMeter(TrainerCallback):
         self, launch: Launch, memory: DeviceMemory, reporter: Reporter, saves: CheckpointCallback, stop: StopRequests
     ) -> None:
         self._mailbox, self._memory, self._reporter = Mailbox(launch.mailbox), memory, reporter
-        self._saves, self._stop = saves, stop
+        self._saves, self._stop, self._host = saves, stop, HostMemory()
         self._laps: list[Lap] = []
         self._largest: tuple[SliceShape, int] | None = None
         self._commits = 0
@@ -53,6 +54,7 @@ class StepMeter(TrainerCallback):
     def _sample(self) -> StepSample:
         heartbeat, progress = self._reporter.heartbeat, self._reporter.progress
         *_, now = laps = [*self._laps, self._memory.lap()]
+        retained = min(self._host.retained(), now.resident)
         shape, slice_peak = self._largest or (None, None)
         return StepSample(
             time=time.time(),
@@ -61,12 +63,13 @@ class StepMeter(TrainerCallback):
             total_steps=progress.total_steps,
             device=heartbeat.device,
             loss=progress.loss,
-            floor=now.used,
+            floor=now.used if now.limit else now.used - retained,
             peak=max(lap.peak for lap in laps),
             limit=now.limit,
             reserved=max((lap.reserved for lap in laps if lap.reserved is not None), default=None),
             allocator_retries=now.allocator_retries,
-            resident=now.resident,
+            resident=now.resident - retained,
+            retained=retained,
             resident_peak=max(lap.resident_peak for lap in laps),
             slice=shape,
             slice_peak=slice_peak,
