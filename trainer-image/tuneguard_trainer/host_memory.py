@@ -34,10 +34,21 @@ class HostMemory:
         self._mallinfo = getattr(ctypes.CDLL(None), "mallinfo2", None)  # glibc 2.33 and later
         if self._mallinfo:
             self._mallinfo.restype = _Mallinfo
+        self._untouched: int | None = None
 
     def retained(self) -> int:
-        """What has been freed, and malloc has not given back. It creeps up for a hundred steps in a healthy run."""
-        return min(int(self._mallinfo().fordblks), MAX_RETAINED) if self._mallinfo else 0
+        """Resident memory that malloc has gained, since the first call, without handing it out.
+
+        That creeps up for a hundred steps in a healthy run. malloc counts its free pages whether they are resident or
+        not, so they are taken from the data segment, which counts in the same way.
+        """
+        if self._mallinfo is None:
+            return 0
+        free, usage = int(self._mallinfo().fordblks), self.usage()
+        gap = usage.data - free - usage.resident
+        if self._untouched is None:
+            self._untouched = gap
+        return max(min(self._untouched - gap, free, MAX_RETAINED), 0)
 
     def usage(self) -> HostUsage:
         if sys.platform != "linux":

@@ -36,7 +36,7 @@ class StepSample(Record):
     resident: int
     """Host memory in use now, less mapped files and `retained`."""
     retained: int = 0
-    """Host memory that has been freed, and that malloc holds on to."""
+    """Host memory that malloc has gained since the first step, and holds on to unused."""
     resident_peak: int
     slice: SliceShape | None = None
     """The step's largest training slice that ran to its end."""

@@ -48,7 +48,7 @@ _OF_NODE: dict[str, tuple[str, Callable[[Guard], Value]]] = {
         lambda guard: guard.container.limit if guard.container else None,
     ),
     "container_memory_fragmented_bytes": (
-        "Memory that the ranks have freed, and that malloc holds on to.",
+        "Memory that malloc has gained in the ranks since the first step, and holds on to unused.",
         lambda guard: sum(it.last.retained for it in ranks.values()) if (ranks := guard.drift.outlook.ranks) else None,
     ),
     "container_oom_kills_total": ("Processes killed at the container's memory limit.", lambda guard: guard.oom_kills),
