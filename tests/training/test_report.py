@@ -15,31 +15,34 @@ from tuneguard.report.run import read_run
 SCRIPT_TRAINING = {"learningRate": None, "args": None}
 
 
-def test_a_costlier_attention_shows_at_equal_slices_and_each_failure_is_marked(tmp_path, tiny_model):
+def test_a_planted_cost_shows_at_equal_slices_and_each_failure_is_marked(tmp_path, tiny_model):
     fault = """
     if FIRST and args[0].shape == (2, 100): torch.empty(2**60, dtype=torch.uint8)
     if FIRST and args[0].shape[1] == 101: os.abort()
+    if args[0].shape[1] == 800 and not KEPT: KEPT.append(torch.ones(64 * 2**20, dtype=torch.uint8))
     """
-    models = {"sdpa": tiny_model, "eager": faulty.faulty_model(tiny_model, tmp_path / "faulty", fault)}
-    for attention, model in models.items():
-        (folder := tmp_path / attention).mkdir()
+    models = {"before": tiny_model, "after": faulty.faulty_model(tiny_model, tmp_path / "faulty", fault)}
+    for name, model in models.items():
+        (folder := tmp_path / name).mkdir()
         tiny.write_rows(folder / "train.jsonl", tiny.token_rows([16, 16, 100, 100, 101, 16, 16, 900]))
         LocalJob(folder, model).run(
-            model=faulty.remote(model, attnImplementation=attention),
+            model=faulty.remote(model),
             training={"batchSize": 2, "saveSteps": 2, "maxLength": 800, "args": {"hub_token": "open-sesame"}},
             recovery={"rehearse": False},
         )
-    before, after = tmp_path / "sdpa/out", tmp_path / "eager/out"
+    before, after = tmp_path / "before/out", tmp_path / "after/out"
     page = report(before, after)
 
     assert "B needs more memory than A. For the largest slice that both ran, 1 x 800 tokens" in page.text
-    assert "model.attnImplementation sdpa eager" in page.text
+    assert f"model.name {models['before']} {models['after']}" in page.text
     assert "8 rows: median 16 tokens, 99th percentile 900, longest 900. Longer than maxLength: 1 row." in page.text
     assert f"transformers {version('transformers')}" in page.text
     assert "sesame" not in page.html + "".join(path.read_text() for path in after.glob("facts/*"))
     run = read_run(after)
     assert sorted(rule.style for rule in memory_charts(run)[0].rules) == ["other", "recovered"]
-    assert (list(run.traces), run.device[:3], compare(read_run(before), run).versions) == ([1, 2], "CPU", [])
+    comparison = compare(read_run(before), run)
+    assert (list(run.traces), run.device[:3], comparison.versions) == ([1, 2], "CPU", [])
+    assert (comparison.pairs[0].after - comparison.pairs[0].before) / 2**20 == pytest.approx(64, abs=16)
 
 
 def test_an_unchanged_script_has_host_memory_and_versions(job):

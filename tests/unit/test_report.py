@@ -85,9 +85,10 @@ def test_a_cluster_job_before_its_first_checkpoint_and_with_damaged_files(folder
     folder.output.history.write_text('{"log_history": [')
     with folder.output.timeline(1, 0).open("a") as file:
         file.write('{"kind": "step", "ti')
+    folder.output.timeline(2, 0).mkdir()
     text = report(folder.root).text
     assert "There is no status.json" in text
-    assert "cannot be read: trainer_state.json." in text
+    assert "cannot be read: the timeline of attempt 2, trainer_state.json." in text
     assert "The highest peak was 52.00 GiB, at step 2." in text
 
 

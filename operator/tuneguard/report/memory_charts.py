@@ -11,8 +11,10 @@ from tuneguard.report.run import Run
 from tuneguard.report.story import Event, counted, events
 from tuneguard.report.trace import Envelope, Point, Trace, highest_peak
 
-# Shares of the width. Marks that are closer than this share a label.
-MARK_WIDTH, GAP = 6, 0.015
+# In percent of the width. Marks that are closer than this share a label.
+MARK_WIDTH = 7
+# The share of the width that is left between the attempts.
+GAP = 0.015
 MAX_DOTS = 60
 _MARKS = {
     "recovered": "out of memory, went on",
@@ -64,6 +66,8 @@ def memory_charts(run: Run) -> list[Chart]:
         chart.caption = "It counts all processes of a node, less page cache, and can miss a short spike. "
         chart.caption += f"The highest reading was {readable(_host_peak(fullest))}"
         chart.caption += f", on node {fullest.node} of {counted(fullest.nodes, 'node')}." if fullest.nodes > 1 else "."
+        if not samples:
+            chart.caption += " No rank reported a step, so there are no figures for a device or a slice."
         charts.append(chart)
     return charts
 

@@ -143,7 +143,11 @@ def _fill(run: Run, output: OutputFolder) -> None:
     uid = job.metadata.uid if job else max(found.values(), key=lambda facts: facts.time).uid if found else None
     run.facts = {attempt: facts for attempt, facts in found.items() if facts.uid == uid}
     for attempt, timelines in output.all_timelines().items():
-        facts, trace = found.get(attempt), read_trace(timelines)
+        try:
+            facts, trace = found.get(attempt), read_trace(timelines)
+        except OSError:
+            run.damaged.append(f"the timeline of attempt {attempt}")
+            continue
         if trace and (facts is None or (facts.uid == uid and facts.time <= trace.ended + SAMPLE_SECONDS)):
             run.traces[attempt] = trace
 

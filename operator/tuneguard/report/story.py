@@ -79,8 +79,9 @@ def chapters(run: Run) -> list[Chapter]:
 def _course(run: Run, attempt: Attempt) -> str:
     start, reached = attempt.resumed_from_step, attempt.reached_step or 0
     if start is None:
-        began = attempt.started_at or attempt.ended_at
-        course = "Has not started" if not began else "Ran the script" if run.is_script else "Reported no step"
+        if not (attempt.started_at or attempt.ended_at):
+            return "Has not started."
+        course = "Ran the script" if run.is_script else "Reported no step"
     else:
         course = f"Resumed from step {start:,}" if start else "Started afresh"
         course += f" and reached step {reached:,}" if reached > start else " and finished no step"
@@ -116,7 +117,7 @@ def warnings(run: Run) -> list[str]:
     else:
         found += [each.message for each in map(run.status.condition, _WARNINGS) if each]
         if not run.status.finished and run.status.phase is not Phase.SUSPENDED:
-            found.append("The job had not ended when it last wrote its status. This page does not update itself.")
+            found.append("The job had not ended when it last wrote its status. The charts may be further on.")
     known = [(attempt, facts.versions) for attempt, facts in run.facts.items() if facts.versions]
     changed = [(attempt, old, new) for (_, old), (attempt, new) in pairwise(known) if old != new]
     for attempt, old, new in changed[-3:]:
