@@ -1,4 +1,4 @@
-"""Writes the files that follow from tuneguard.api: the CRD, the chart's copy of it, and docs/spec.md."""
+"""Writes the files that follow from tuneguard.api (the CRD and docs/spec.md) and from hack/monitoring."""
 
 import json
 from collections import defaultdict
@@ -7,6 +7,7 @@ from pathlib import Path
 
 import yaml
 
+from monitoring.chart import chart_files
 from tuneguard.api.crd import Schema, custom_resource_definition, job_schema
 from tuneguard.api.owned_args import OWNED_ARGS
 from tuneguard.api.rules import EDIT_RULES, RULES
@@ -71,9 +72,11 @@ def generated() -> dict[Path, str]:
         ROOT / "crds/finetunejobs.yaml": crd,
         ROOT / "charts/tuneguard/files/finetunejobs.yaml": crd,
         ROOT / "docs/spec.md": spec_page(),
+        **{ROOT / "charts/tuneguard" / name: text for name, text in chart_files().items()},
     }
 
 
 if __name__ == "__main__":
     for path, text in generated().items():
+        path.parent.mkdir(exist_ok=True)
         path.write_text(text)

@@ -32,3 +32,43 @@ guard:
   resources:
     requests: {cpu: 10m, memory: 64Mi}
     limits: {memory: 128Mi}
+
+# docs/monitoring.md describes what these install.
+monitoring:
+  # For the PodMonitors and the PrometheusRule. kube-prometheus-stack selects them by {release: ITS-RELEASE-NAME}.
+  labels: {}
+  podMonitors:
+    # auto: only if the cluster has the CRD. Or true, or false.
+    enabled: auto
+    # A fast leak may show for only a minute before its job is restarted.
+    interval: 15s
+  prometheusRule:
+    # auto: only if the cluster has the CRD. Or true, or false.
+    enabled: auto
+  # For both Prometheus's rules and Grafana's.
+  alerts:
+    # Names of alerts to leave out, such as TuneguardDataTruncated.
+    disabled: []
+    # Added to every alert, for routing.
+    labels: {}
+    # Where your people can read docs/runbooks.md. With it, each alert has a runbook_url.
+    runbookUrl: ""
+  # ConfigMaps for the sidecars of Grafana's Helm chart.
+  grafana:
+    # Where those sidecars look. Default: the release's namespace.
+    namespace: ""
+    # Grafana's address. With it, each alert on a job has a dashboard_url.
+    url: ""
+    # The Prometheus data source: the one that the alerts query, and that the dashboards open with.
+    datasourceUid: prometheus
+    dashboards:
+      enabled: true
+      labels: {grafana_dashboard: "1"}
+      # Such as the sidecar's folder annotation.
+      annotations: {}
+    # The same alerts, evaluated by Grafana. With prometheusRule on too, each would come twice.
+    alerts:
+      enabled: false
+      labels: {grafana_alert: "1"}
+      folder: Tuneguard
+      orgId: 1

@@ -1,0 +1,1 @@
+"""The source of the chart's alerts and dashboards."""
