@@ -6,7 +6,9 @@ from grafana_foundation_sdk.models.dashboard import (
     DashboardCursorSync,
     DashboardLinkType,
     DynamicConfigValue,
+    Panel,
 )
+from grafana_foundation_sdk.models.table import Options as TableOptions
 
 from monitoring.alerts import JOB
 from monitoring.panels import Column, datasource_variable, graph, label_variable, listing, marks, number
@@ -44,6 +46,11 @@ def _finish(board: dashboard.Dashboard) -> Dashboard:
     built = board.build()
     for index, panel in enumerate(built.panels or [], 1):
         panel.id_val = index
+        # The SDK fills in a table's footer and an interval's settings, which Grafana's own types do not have here.
+        if isinstance(panel, Panel) and isinstance(panel.options, TableOptions):
+            panel.options.footer = None
+    for variable in built.templating.list_val or []:
+        variable.auto = variable.auto_min = variable.auto_count = None
     return built
 
 

@@ -32,6 +32,7 @@ class Cluster:
     """Holds the volumes. The pod `files` mounts it, so that tests need no access to the node."""
     pods_seen: dict = field(default_factory=dict)
     """The last state of every job's pod that ever existed, by uid."""
+    namespace: str = JOBS
 
     def call(self, program, *args, stdin=None, check=True):
         done = subprocess.run(
@@ -44,8 +45,8 @@ class Cluster:
         assert done.returncode == 0 or not check, done.stderr.decode()
         return done
 
-    def kubectl(self, *args, namespace=JOBS, **options):
-        done = self.call("kubectl", "--namespace", namespace, *args, **options)
+    def kubectl(self, *args, namespace=None, **options):
+        done = self.call("kubectl", "--namespace", namespace or self.namespace, *args, **options)
         return (done.stdout + (done.stderr if done.returncode else b"")).decode()
 
     def apply(self, body, *flags, **options):
@@ -80,9 +81,9 @@ class Cluster:
         volume = {
             "capacity": {"storage": "100Gi"},
             "hostPath": {"path": f"{self.node_folder}/{claim}"},
-            "claimRef": {"namespace": JOBS, "name": claim},
+            "claimRef": {"namespace": self.namespace, "name": claim},
         }
-        metadata = {"name": f"{JOBS}-{claim}", "labels": {"test": JOBS}}
+        metadata = {"name": f"{self.namespace}-{claim}", "labels": {"test": JOBS}}
         self.apply({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": metadata, "spec": common | volume})
         if create_claim:
             spec = common | {"resources": {"requests": {"storage": "1Gi"}}, "volumeName": metadata["name"]}

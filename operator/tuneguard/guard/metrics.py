@@ -74,6 +74,7 @@ _OF_JOB: dict[str, tuple[str, Callable[[Progress], Value]]] = {
     "tokens_total": ("Tokens trained on so far, over all ranks.", lambda progress: progress.tokens),
     "truncated_tokens": ("Tokens cut from one pass over the data.", lambda progress: progress.truncated_tokens),
 }
+_ACTIVITY = "1 for what the rank is doing."
 _IN_STEP = "Times that this attempt ran out of memory and went on without a relaunch."
 
 
@@ -110,6 +111,8 @@ class GuardCollector(Collector):
         for name, (text, of_rank) in _OF_RANK.items():
             samples = [([job, str(beat.rank)], of_rank(guard, beat)) for job, guard, beat in ranks]
             yield _family(name, text, ["rank"], samples)
+        samples = [([job, str(beat.rank), beat.activity], 1) for job, _, beat in ranks]
+        yield _family("activity", _ACTIVITY, ["rank", "activity"], samples)
         for name, (text, of_node) in _OF_NODE.items():
             samples = [([job, str(guard.launch.node)], of_node(guard)) for job, guard in guards]
             yield _family(name, text, ["node_rank"], samples)
