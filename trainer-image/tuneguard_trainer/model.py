@@ -17,7 +17,8 @@ from tuneguard_trainer.errors import blaming
 
 _CONFIG, _ADAPTER_CONFIG = "config.json", "adapter_config.json"
 _WEIGHT_FILES = (_CONFIG, _ADAPTER_CONFIG, "*.safetensors", "*.bin")
-_TOKENIZER_FILES = (_CONFIG, "tokenizer*", "vocab*", "merges.txt", "*.model", "*_tokens*.json", "chat_template*")
+_VOCABULARY_FILES = ("tokenizer*", "vocab*", "*.model")
+_TOKENIZER_FILES = (_CONFIG, *_VOCABULARY_FILES, "merges.txt", "*_tokens*.json", "chat_template*")
 _SAMPLE_BYTES = 2**20
 
 
@@ -74,6 +75,12 @@ class BaseModel(Location):
     @property
     def tokenizer_fingerprint(self) -> str:
         return self._tokenizer_home.digest(_TOKENIZER_FILES, -1)
+
+    @property
+    def has_tokenizer(self) -> bool:
+        """For a folder with only a config, transformers makes up a tokenizer that knows no word."""
+        home = self._tokenizer_home
+        return bool(home.commit) or any(any(Path(home.source).glob(each)) for each in _VOCABULARY_FILES)
 
     @property
     def _tokenizer_home(self) -> Location:

@@ -10,7 +10,7 @@ from transformers import BitsAndBytesConfig, set_seed
 from transformers.initialization import no_init_weights
 from trl.chat_template_utils import get_chat_template_end_of_turn_token_id
 
-from tuneguard.api.spec import Model, Spec
+from tuneguard.api.spec import Lora, Model, Spec
 from tuneguard.api.status import Settings
 from tuneguard_trainer.errors import blaming
 from tuneguard_trainer.methods.table import Recipe
@@ -41,10 +41,14 @@ def read_weights(base: BaseModel, recipe: Recipe, dtype: torch.dtype, **options:
         )
 
 
-def load_model(spec: Spec, base: BaseModel, recipe: Recipe, compute: torch.dtype, ranks: Ranks, seed: int) -> Any:
+def loaded_dtype(spec: Spec, compute: torch.dtype) -> torch.dtype:
     # In a full fine-tune the loaded weights are the master copy. DeepSpeed and peft make their own.
     is_master = spec.model.master_weights and spec.lora is None and spec.distributed.strategy != "deepspeed"
-    dtype, attention = torch.float32 if is_master else compute, spec.model.attn_implementation
+    return torch.float32 if is_master else compute
+
+
+def load_model(spec: Spec, base: BaseModel, recipe: Recipe, compute: torch.dtype, ranks: Ranks, seed: int) -> Any:
+    dtype, attention = loaded_dtype(spec, compute), spec.model.attn_implementation
     merging = base.adapter is not None and spec.lora is None
 
     set_seed(seed)
@@ -79,16 +83,21 @@ def load_model(spec: Spec, base: BaseModel, recipe: Recipe, compute: torch.dtype
             return model.merge_and_unload().requires_grad_() if merging else model
         if spec.lora is None:
             return model
-        config = LoraConfig(
-            task_type=recipe.task,
-            r=spec.lora.r,
-            lora_alpha=spec.lora.alpha,
-            lora_dropout=spec.lora.dropout,
-            target_modules="all-linear" if spec.lora.target_modules == ["all-linear"] else spec.lora.target_modules,
-            modules_to_save=_new_modules(model, missing) if recipe.task == "SEQ_CLS" else None,
-            revision=base.commit,
+        return get_peft_model(
+            model, lora_config(spec.lora, base, recipe, model, missing), autocast_adapter_dtype=upcast
         )
-        return get_peft_model(model, config, autocast_adapter_dtype=upcast)
+
+
+def lora_config(lora: Lora, base: BaseModel, recipe: Recipe, model: Any, missing: list[str]) -> Any:
+    return LoraConfig(
+        task_type=recipe.task,
+        r=lora.r,
+        lora_alpha=lora.alpha,
+        lora_dropout=lora.dropout,
+        target_modules="all-linear" if lora.target_modules == ["all-linear"] else lora.target_modules,
+        modules_to_save=_new_modules(model, missing) if recipe.task == "SEQ_CLS" else None,
+        revision=base.commit,
+    )
 
 
 def _share_embedding_module(model: Any) -> None:
@@ -116,7 +125,11 @@ def _new_modules(model: Any, missing: list[str]) -> list[str]:
 def _quantized(spec: Spec, compute: torch.dtype, ranks: Ranks) -> dict[str, Any]:
     if spec.model.quantization is None:
         return {}
-    config = BitsAndBytesConfig(
+    return {"quantization_config": quantization_config(spec, compute), "device_map": {"": ranks.device}}
+
+
+def quantization_config(spec: Spec, compute: torch.dtype) -> Any:
+    return BitsAndBytesConfig(
         load_in_4bit=spec.model.quantization == "4bit",
         load_in_8bit=spec.model.quantization == "8bit",
         bnb_4bit_quant_type="nf4",
@@ -124,7 +137,6 @@ def _quantized(spec: Spec, compute: torch.dtype, ranks: Ranks) -> dict[str, Any]
         bnb_4bit_compute_dtype=compute,
         llm_int8_skip_modules=["lm_head", "score", "classifier", "classification_head"],
     )
-    return {"quantization_config": config, "device_map": {"": ranks.device}}
 
 
 def keep_master_weights(spec: Spec, model: Any) -> None:

@@ -6,12 +6,14 @@ from typing import Annotated
 import typer
 
 from tuneguard.cli.diagnose import diagnose
+from tuneguard.cli.plan import plan
 from tuneguard.cli.run import run
 from tuneguard.cli.validate import validate
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(run)
 app.command()(validate)
+app.command()(plan)
 app.command()(diagnose)
 
 

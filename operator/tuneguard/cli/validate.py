@@ -1,23 +1,16 @@
 """`tuneguard validate`."""
 
-import os
 import re
-import sys
-from contextlib import redirect_stdout
-from importlib.util import find_spec
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.console import Console
 from rich.text import Text
 
-from tuneguard.api.base import BadInput
 from tuneguard.api.validation import read_job_file
 from tuneguard.cli.display import say
-from tuneguard.cli.run import BAD_INPUT
-from tuneguard.local.config_maps import with_local_config_maps
+from tuneguard.cli.inspection import exiting_on_bad_input, local_spec
 
 if TYPE_CHECKING:
     from tuneguard_trainer.data.survey import Survey
@@ -31,12 +24,8 @@ def validate(
     as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
 ) -> None:
     """Check a job and its data without training or loading weights. Exits with 0 (valid) or 2 (bad input)."""
-    try:
-        with redirect_stdout(sys.stderr):  # what a library prints must not get into the JSON
-            found = _survey(job_file)
-    except BadInput as error:
-        say(Console(stderr=True), str(error), "red")
-        raise typer.Exit(BAD_INPUT) from None
+    with exiting_on_bad_input():
+        found = _survey(job_file)
     if found is None:
         typer.echo("{}" if as_json else "The job is valid. A script loads its own data, so that is not checked.")
         return
@@ -55,14 +44,10 @@ def _survey(job_file: Path) -> "Survey | None":
     job, other_objects = read_job_file(job_file)
     if job.spec.is_script:
         return None
-    if find_spec("trl") is None:
-        raise BadInput("Checking data needs the extra `trainer`: install this package as tuneguard[trainer].")
-    os.environ.update(job.spec.plain_env)  # before the libraries read HF_TOKEN and the like
-    from tuneguard_trainer.data.survey import survey
+    with local_spec(job.spec, other_objects, "Checking data") as (spec, scratch):
+        from tuneguard_trainer.data.survey import survey
 
-    with TemporaryDirectory(prefix="tuneguard-") as scratch:
-        spec = with_local_config_maps(job.spec, other_objects, Path(scratch, "inputs"))
-        return survey(spec, job_file.resolve().parent, Path(scratch, "tokens"))
+        return survey(spec, job_file.resolve().parent, scratch / "tokens")
 
 
 def _show_figures(console: Console, field: str, found: "Survey") -> None:

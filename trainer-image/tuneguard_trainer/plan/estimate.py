@@ -1,0 +1,81 @@
+"""The peak of one variant of a job, for any slice."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from tuneguard.api.plan import Parts, SlicePeak
+from tuneguard.api.spec import Spec
+from tuneguard_trainer.plan.footprint import footprint
+from tuneguard_trainer.plan.trace import Tracer
+from tuneguard_trainer.plan.workload import Demand, RowMaker, Workload
+
+
+@dataclass(frozen=True)
+class Peak:
+    parts: Parts
+    during: Literal["train", "eval", "optimizer"]
+    demand: Demand
+
+    @property
+    def total(self) -> int:
+        return self.parts.total
+
+    @property
+    def of_slice(self) -> SlicePeak:
+        return SlicePeak(rows=len(self.demand.rows), length=self.demand.length, peak_bytes=self.total)
+
+
+class Estimator:
+    def __init__(self, spec: Spec, tracer: Tracer, offload: bool = False) -> None:
+        self.spec, self.tracer, self.footprint = spec, tracer, footprint(spec, tracer, offload)
+        self.share = spec.batch_size // spec.ranks
+        """The rows that a rank has of each step."""
+
+    def peak(self, *demands: Demand) -> Peak:
+        worst = max(map(self._in_slice, demands), key=lambda each: each.total)
+        update = self.footprint.at_update()
+        return replace(worst, parts=update, during="optimizer") if update.total > worst.total else worst
+
+    def _in_slice(self, demand: Demand) -> Peak:
+        held = self.footprint.during(self.tracer.trace(demand.rows, demand.training), demand.follows_another)
+        return Peak(max(held, key=lambda each: each.total), "train" if demand.training else "eval", demand)
+
+    def _demand(self, maker: RowMaker, rows: int) -> Demand:
+        return Demand(maker.rows(rows), follows_another=self.share > 1)
+
+    def of_rows(self, maker: RowMaker, rows: int = 1) -> Peak:
+        return self.peak(self._demand(maker, rows))
+
+    def least(self, workload: Workload, max_length: int | None = None) -> int:
+        """The peak with every row in a slice of its own."""
+
+        def cut(maker: RowMaker) -> RowMaker:
+            return maker.cut_to(min(max_length or maker.length, maker.length))
+
+        demands = [self._demand(cut(workload.longest), 1)]
+        if (held_out := workload.longest_held_out) and held_out.length > workload.longest.length:
+            demands.append(Demand(cut(held_out).rows(1), training=False))
+        return self.peak(*demands).total
+
+    def widest(self, maker: RowMaker, usable: int, guess: int) -> Peak:
+        """The slice of the most rows that fits, given that one row does."""
+        rows = largest_within(lambda count: self._in_slice(self._demand(maker, count)).total, usable, guess, self.share)
+        return self.of_rows(maker, rows)
+
+
+def largest_within(cost: Callable[[int], int], limit: int, guess: int, most: int) -> int:
+    """The largest number up to `most` whose cost is within the limit, as that of 1 is.
+
+    Each cost is a trace. They grow almost in a line, so interpolation needs few.
+    """
+    low, high = 1, most + 1
+    tried = [(1, cost(1))]
+    while high - low > 1:
+        guess = min(max(guess, low + 1), high - 1)
+        tried.append((guess, cost(guess)))
+        low, high = (guess, high) if tried[-1][1] <= limit else (low, guess)
+        (before, cost_before), (last, cost_last) = tried[-2:]
+        slope = (cost_last - cost_before) / (last - before)
+        guess = int(last + (limit - cost_last) / slope) if slope > 0 else (low + high) // 2
+    return low

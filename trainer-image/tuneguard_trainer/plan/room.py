@@ -1,0 +1,27 @@
+"""How much of a limit is left for tensors."""
+
+from dataclasses import dataclass
+
+from tuneguard.api.plan import Room
+from tuneguard_trainer.plan.estimate import Estimator
+
+CONTEXT_BYTES, NCCL_BYTES = 2**30, 2**29
+ALLOCATOR_SHARE = 0.1
+"""These three are allowances, not measurements."""
+
+
+@dataclass(frozen=True)
+class Limit:
+    size: int
+    is_cap: bool
+    """It is `deviceMemoryLimit`, which bounds only the allocator, and on a CPU starts above the loaded model."""
+
+    def room(self, estimator: Estimator) -> Room:
+        size, context = self.size, 0
+        if estimator.tracer.on_gpu and not self.is_cap:
+            context = CONTEXT_BYTES + (NCCL_BYTES if estimator.spec.ranks > 1 else 0)
+        allocator = int(max(size - context, 0) * ALLOCATOR_SHARE)
+        if self.is_cap and not estimator.tracer.on_gpu:
+            size += estimator.footprint.at_update().weights
+        usable = max(size - context - allocator, 0)
+        return Room(limit_bytes=size, context_bytes=context, allocator_bytes=allocator, usable_bytes=usable)

@@ -1,0 +1,200 @@
+"""Runs slices through the job's trainer on fake tensors, and records what is held from moment to moment."""
+
+import gc
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tuneguard.api.base import BadInput
+from tuneguard.api.records import Activity, SliceShape
+from tuneguard.api.spec import Spec
+from tuneguard_trainer.data.tokens import Row
+from tuneguard_trainer.errors import blaming
+from tuneguard_trainer.methods.sliced import Slice
+from tuneguard_trainer.model import BaseModel
+from tuneguard_trainer.plan.skeleton import build_trainer, planned_dtype
+from tuneguard_trainer.private.fake_tensors import FakeTensors
+from tuneguard_trainer.private.gpu_kernels import as_on_a_gpu
+from tuneguard_trainer.private.skeleton import layers
+from tuneguard_trainer.private.trainers import slice_metrics
+
+Shapes = tuple[tuple[tuple[int, ...], torch.dtype], ...]
+
+
+@dataclass(frozen=True)
+class Weight:
+    shape: tuple[int, ...]
+    elements: int
+    dtype: torch.dtype
+    """As it is stored. A sharded job may compute in another."""
+    trained: bool
+    block: int | None
+    """The block that it is gathered with, or None if it is not in one."""
+
+    @property
+    def size(self) -> int:
+        return self.elements * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Moment:
+    activations: int
+    """The most bytes since the moment before, apart from weights and finished gradients."""
+    block: int | None
+    backward: bool
+    finished: Weight | None
+    """The weight whose gradient is complete at its end."""
+
+
+@dataclass(frozen=True)
+class Update:
+    state: int
+    scratch: int
+
+
+class Tracer:
+    def __init__(self, spec: Spec, base: BaseModel, classes: list[str], on_gpu: bool, folder: Path) -> None:
+        self.on_gpu, self.compute = on_gpu, planned_dtype(spec, on_gpu)
+        self._subject = f"Cannot trace {base.source} without its weights"
+        self._fakes = FakeTensors()
+        self._updates: dict[Shapes, Update] = {}
+        self._traces: dict[object, list[Moment]] = {}
+        with self._faking():
+            self._trainer = build_trainer(spec, base, classes, on_gpu, folder)
+            model = self._trainer.model
+            self._blocks = _blocks(model)
+            block_of = {each: index for index, block in enumerate(self._blocks) for each in block.parameters()}
+            self._weights = {
+                each: Weight(tuple(each.shape), each.numel(), each.dtype, each.requires_grad, block_of.get(each))
+                for each in model.parameters()
+            }
+            if spec.method in ("dpo", "kto") or spec.model.quantization:  # modules that they replaced
+                gc.collect()
+            self.model_bytes = self._fakes.live
+            """With the buffers, and the scales of quantized weights."""
+            if spec.distributed.strategy != "ddp" and spec.model.master_weights:
+                for each in model.parameters():  # as they are gathered
+                    each.data = each.data.to(self.compute)
+        self._at_rest = self._fakes.live
+        self.weights = list(self._weights.values())
+        self.hidden_size: int = model.config.get_text_config().hidden_size
+        self.optimizer: str = self._trainer.args.optim.value
+        self.parameters: int = model.get_nb_trainable_parameters()[1] if spec.lora else model.num_parameters()
+
+    @contextmanager
+    def _faking(self) -> Iterator[None]:
+        try:
+            with self._fakes, as_on_a_gpu() if self.on_gpu else nullcontext():
+                yield
+        except BadInput:
+            raise
+        except Exception as error:  # the model's code may raise anything
+            raise BadInput(f"{self._subject}: {type(error).__name__}: {error}") from error
+
+    def trace(self, rows: list[Row], training: bool = True) -> list[Moment]:
+        key = training, *((row.label, *((len(each), each.trained) for each in row.sequences)) for row in rows)
+        if key not in self._traces:
+            with self._faking():
+                self._traces[key] = self._run(rows, training)
+        return self._traces[key]
+
+    def _run(self, rows: list[Row], training: bool) -> list[Moment]:
+        if self._fakes.live > self._at_rest:  # garbage that is collected midway would hide as much of the slice
+            gc.collect()
+            self._at_rest = self._fakes.live
+        trainer, recorder = self._trainer, _Recorder(self._fakes)
+        trainer.model.train(training)
+        trainer.step_reference = torch.zeros(len(rows), 2)
+        shape = SliceShape(rows=len(rows), length=max(row.length for row in rows))
+        batch = trainer.finish_batch(Slice(list(range(len(rows))), shape, trainer.collate(rows), is_last=True))
+        with (
+            recorder.watching(self._blocks, self._weights),
+            slice_metrics(trainer, Activity.TRAIN),
+            torch.set_grad_enabled(training),
+        ):
+            with trainer.compute_loss_context_manager():
+                loss = trainer.compute_loss(trainer.model, batch)
+            recorder.enter(None)
+            if training:
+                recorder.backward = True
+                loss.backward()
+                recorder.enter(None)
+        return recorder.moments
+
+    def update(self, shapes: Iterable[tuple[tuple[int, ...], torch.dtype]]) -> Update:
+        """What the job's optimizer keeps for tensors of these shapes, and what more it needs for a moment."""
+        key = tuple(shapes)
+        if key not in self._updates:
+            with self._faking(), blaming(f"training.args.optim: cannot plan {self.optimizer}", Exception):
+                self._updates[key] = self._step(key)
+        return self._updates[key]
+
+    def _step(self, shapes: Shapes) -> Update:
+        tensors = [torch.nn.Parameter(torch.empty(shape, dtype=dtype)) for shape, dtype in shapes]
+        for each in tensors:
+            each.grad = torch.empty_like(each)
+        kind, options = self._trainer.get_optimizer_cls_and_kwargs(self._trainer.args, self._trainer.model)
+        before = self._fakes.live
+        optimizer = kind(tensors, **options)
+        for group in optimizer.param_groups:
+            if self.on_gpu and group.get("foreach", False) is None and not group.get("fused"):
+                group["foreach"] = True  # torch's choice on a GPU
+        getattr(optimizer, "train", lambda: None)()
+        self._fakes.take_peak()
+        optimizer.step()
+        return Update(self._fakes.live - before, self._fakes.take_peak() - self._fakes.live)
+
+
+def _blocks(model: Any) -> list[torch.nn.Module]:
+    """As accelerate wraps them, in the order in which they run. The head, with what is tied to it, stays gathered."""
+    plain = model.get_base_model() if hasattr(model, "peft_config") else model
+    embedding, head = plain.get_input_embeddings(), plain.get_output_embeddings()
+    tied = head is not None and head.weight is embedding.weight
+    found = layers(plain)
+    alone = not tied and not any(embedding in set(each.modules()) for each in found)
+    return [embedding, *found] if alone else found
+
+
+class _Recorder:
+    def __init__(self, fakes: FakeTensors) -> None:
+        self.moments: list[Moment] = []
+        self.backward = False
+        self._fakes, self._floor = fakes, fakes.live
+        self._block: int | None = None
+        fakes.take_peak()
+
+    def enter(self, block: int | None, *_: Any) -> None:
+        self._close(None)
+        self._block = block
+
+    def _close(self, finished: Weight | None) -> None:
+        self.moments.append(Moment(self._fakes.take_peak() - self._floor, self._block, self.backward, finished))
+
+    def _leave(self, block: int, module: Any, inputs: Any, output: Any) -> None:
+        if not self.backward:  # else it is being recomputed
+            self.enter(None)
+            first = output[0] if isinstance(output, tuple | list) else output
+            if torch.is_tensor(first) and first.requires_grad:
+                first.register_hook(partial(self.enter, block))
+
+    def _finish(self, weight: Weight, parameter: torch.Tensor) -> None:
+        """Where a gradient goes from here is the strategy's business."""
+        self._close(weight)
+        parameter.grad = None
+        self._fakes.take_peak()
+
+    @contextmanager
+    def watching(self, blocks: list[torch.nn.Module], weights: dict[Any, Weight]) -> Iterator[None]:
+        with ExitStack() as hooks:
+            for index, block in enumerate(blocks):
+                hooks.enter_context(block.register_forward_pre_hook(partial(self.enter, index)))
+                hooks.enter_context(block.register_forward_hook(partial(self._leave, index)))
+            for parameter, weight in weights.items():
+                if weight.trained:
+                    hooks.enter_context(parameter.register_post_accumulate_grad_hook(partial(self._finish, weight)))
+            yield
