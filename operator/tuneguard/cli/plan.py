@@ -117,6 +117,10 @@ def _show_verdict(console: Console, found: Plan, room: Room) -> None:
         say(console, f"Set training.microBatchSize: {largest.rows}, or leave it to the remedy reduceBatch.")
     else:
         say(console, f"It does not fit, even in slices of one row: those need {readable(found.one_row_bytes)}.", "red")
+    least = found.peak_bytes if largest else found.one_row_bytes
+    if not found.fits and least <= room.usable_bytes + room.allocator_bytes:
+        how = "as specified" if largest else "in slices of one row"
+        say(console, f"Only the allocator's margin is short, so it may still run {how}.")
     if largest:
         say(console, f"The largest slice that fits is {_shape(largest)}, at {readable(largest.peak_bytes)}.")
     if found.suggestions:
@@ -127,7 +131,9 @@ def _show_verdict(console: Console, found: Plan, room: Room) -> None:
 
 
 def _remarks(suggestion: Suggestion) -> str:
-    remarks = ["changes the result"] * suggestion.changes_result + ["Tuneguard would do it"] * suggestion.automatic
+    remarks = ["changes the result"] * suggestion.changes_result + [
+        "a remedy that the job allows"
+    ] * suggestion.automatic
     if suggestion.host_bytes:
         remarks.append(f"{readable(suggestion.host_bytes)} of host memory a rank")
     return f" ({'; '.join(remarks)})" if remarks else ""

@@ -44,24 +44,31 @@ class Estimator:
     def _demand(self, maker: RowMaker, rows: int) -> Demand:
         return Demand(maker.rows(rows), follows_another=self.share > 1)
 
-    def of_rows(self, maker: RowMaker, rows: int = 1) -> Peak:
-        return self.peak(self._demand(maker, rows))
+    def of_row(self, maker: RowMaker) -> Peak:
+        return self.peak(self._demand(maker, 1))
 
-    def least(self, workload: Workload, max_length: int | None = None) -> int:
-        """The peak with every row in a slice of its own."""
+    def _widths(self, workload: Workload, rows: int, max_length: int | None = None) -> list[Demand]:
+        """The worst slices of so many rows."""
 
         def cut(maker: RowMaker) -> RowMaker:
             return maker.cut_to(min(max_length or maker.length, maker.length))
 
-        demands = [self._demand(cut(workload.longest), 1)]
+        demands = [self._demand(cut(workload.longest), rows)]
         if (held_out := workload.longest_held_out) and held_out.length > workload.longest.length:
-            demands.append(Demand(cut(held_out).rows(1), training=False))
-        return self.peak(*demands).total
+            demands.append(Demand(cut(held_out).rows(rows), training=False))
+        return demands
 
-    def widest(self, maker: RowMaker, usable: int, guess: int) -> Peak:
+    def least(self, workload: Workload, max_length: int | None = None) -> int:
+        """The peak with every row in a slice of its own."""
+        return self.peak(*self._widths(workload, 1, max_length)).total
+
+    def widest(self, workload: Workload, usable: int, guess: int) -> Peak:
         """The slice of the most rows that fits, given that one row does."""
-        rows = largest_within(lambda count: self._in_slice(self._demand(maker, count)).total, usable, guess, self.share)
-        return self.of_rows(maker, rows)
+
+        def cost(rows: int) -> int:
+            return max(self._in_slice(each).total for each in self._widths(workload, rows))
+
+        return self.peak(*self._widths(workload, largest_within(cost, usable, guess, self.share)))
 
 
 def largest_within(cost: Callable[[int], int], limit: int, guess: int, most: int) -> int:

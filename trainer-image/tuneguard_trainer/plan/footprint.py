@@ -150,10 +150,8 @@ class Zero(Footprint):
         gathered = self._gathered() if self.third_stage else {}
         reducing = finished = 0
         for moment in moments:
-            if self.third_stage:
-                gradients = self.gradients
-            else:  # each slice's share is collected in a new tensor, and then added to the earlier slices'
-                gradients = self.gradients * (follows_another + bool(finished))
+            # Stage 2 collects each slice's share in a new tensor, and then adds it to the earlier slices'.
+            gradients = self.gradients * (1 if self.third_stage else follows_another + bool(finished))
             # A gradient that is larger than the bucket is reduced by itself, once the next one has come.
             buffers = gathered.get(moment.block, 0) + reducing + self.bucket * (moment.backward or self.third_stage)
             yield Parts(
@@ -185,10 +183,9 @@ class Zero(Footprint):
 
     def at_update(self) -> Parts:
         wide = self.group * _FLOAT32
-        # The gradients are joined, and then widened. Stage 2 frees its own before the optimizer runs.
+        # The gradients are joined, and then widened.
         widening = self.gradients + self.group * self.width + (wide if self.width < _FLOAT32 else 0)
-        updating = self.gradients * self.third_stage + wide
-        gradients, scratch = max((widening, 0), (updating, self.scratch), key=sum)
+        gradients, scratch = max((widening, 0), (self.gradients + wide, self.scratch), key=sum)
         return Parts(
             weights=self.weights,
             gradients=gradients,

@@ -44,7 +44,7 @@ def make_plan(
         host_bytes=job.footprint.host_bytes or None,
         lengths_from="data" if workload.from_data else "maxLength",
         one_row_bytes=job.least(workload),
-        by_length=[job.of_rows(each).of_slice for each in makers],
+        by_length=[job.of_row(each).of_slice for each in makers],
         notes=workload.notes + _notes(spec, base, device, device_memory),
     )
     if device_memory is not None:
@@ -58,7 +58,7 @@ def make_plan(
     plan.fits, one_fits = plan.peak_bytes <= room.usable_bytes, plan.one_row_bytes <= room.usable_bytes
     plan.fits_with_smaller_slices = plan.fits or one_fits
     if one_fits:
-        plan.largest_slice = job.widest(longest, room.usable_bytes, first_settings(spec).micro_batch_size).of_slice
+        plan.largest_slice = job.widest(workload, room.usable_bytes, first_settings(spec).micro_batch_size).of_slice
     elif not plan.fits:
         plan.suggestions = Adviser(job, workload, limit, tracer_for).suggestions()
     if one_fits and not plan.fits and not spec.recovery.allows(Remedy.REDUCE_BATCH):

@@ -110,22 +110,30 @@ class Adviser:
             yield offloaded.model_copy(update={"automatic": due and spec.recovery.allows(Remedy.OFFLOAD)})
         stages = [spec, _with(spec, "distributed", zero_stage=3)] if spec.zero_stage == 2 else [spec]
         for stage in stages:
-            options = [_on_gpus(stage, count) for count in _GPU_COUNTS if count >= spec.ranks]
-            found = [self._judged(_sharding(each), Estimator(each, tracer), False) for each in options]
-            yield from [each for each in found if each.fits][:1] or found[-1:]
+            options = (_on_gpus(stage, count) for count in _GPU_COUNTS if count >= spec.ranks)
+            yield from _first_that_fits(self._judged(_sharding(it), Estimator(it, tracer), False) for it in options)
 
     def _shorter(self) -> Iterator[Suggestion]:
         """Halves the length, as the remedy does, down to an eighth."""
         spec, longest = self.job.spec, self.workload.longest.length
         shortest = spec.recovery.min_length or first_settings(spec).max_length // 4
-        found = None
-        for length in (longest >> halvings for halvings in (1, 2, 3) if longest >> halvings >= 2):
+
+        def cut_to(length: int) -> Suggestion:
             found = self._judged(f"training.maxLength: {length}", self.job, True, length)
             found.automatic = found.fits and length >= shortest and spec.recovery.allows(Remedy.TRUNCATE)
-            if found.fits:
-                break
-        if found:
-            yield found
+            return found
+
+        yield from _first_that_fits(cut_to(longest // parts) for parts in (2, 4, 8) if longest // parts >= 2)
+
+
+def _first_that_fits(options: Iterator[Suggestion]) -> list[Suggestion]:
+    """Or else the last, which shows how far the change can go."""
+    found = []
+    for each in options:
+        found = [each]
+        if each.fits:
+            break
+    return found
 
 
 def _sharding(spec: Spec) -> str:

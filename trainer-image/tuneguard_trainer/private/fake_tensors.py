@@ -10,13 +10,14 @@ import warnings
 import weakref
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 aten = torch.ops.aten
+_META = torch.device("meta")
 
 _LARGEST_TENSOR_BYTES = 2**44
 _MOST_REAL_INTEGERS, _MOST_REAL_FLOATS = 2**22, 64
@@ -49,7 +50,7 @@ def _zeros() -> tuple[mmap.mmap, int]:
 
 def _is_real(value: Any) -> bool:
     if isinstance(value, torch.Tensor):
-        return value.untyped_storage().data_ptr() != _zeros()[1]
+        return not 0 <= value.data_ptr() - _zeros()[1] < _LARGEST_TENSOR_BYTES
     return not isinstance(value, list | tuple) or all(map(_is_real, value))
 
 
@@ -90,15 +91,18 @@ def _without_masks(indices: list[Any]) -> list[Any]:
 
 
 @cache
-def _role(op: Any) -> str:
-    schema = op._schema
-    if op.is_view or torch.Tag.inplace_view in op.tags or op in (aten._unsafe_view.default, aten.is_same_size.default):
-        return "view"
-    if op is aten._local_scalar_dense.default or op.namespace == "profiler":
-        return "view"
-    if schema.is_mutable and all(each.alias_info for each in schema.returns):
+def _role(op: Any) -> Literal["harmless", "write", "index", "read", "unpack", "make"]:
+    """A harmless op touches no element, or reads only one."""
+    harmless = aten._unsafe_view.default, aten.is_same_size.default, aten._local_scalar_dense.default
+    if op.is_view or torch.Tag.inplace_view in op.tags or op in harmless or op.namespace == "profiler":
+        return "harmless"
+    if op._schema.is_mutable and all(each.alias_info for each in op._schema.returns):
         return "write"
-    return "make"
+    if op is aten.index.Tensor:
+        return "index"
+    if torch.Tag.dynamic_output_shape in op.tags or torch.Tag.data_dependent_output in op.tags:
+        return "read"
+    return "unpack" if op.name().startswith("bitsandbytes::gemm_4bit") else "make"
 
 
 def _written(op: Any, args: Any, kwargs: Any) -> Any:
@@ -126,26 +130,31 @@ class FakeTensors(TorchDispatchMode):
         peak, self._peak = self._peak, self.live
         return peak
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Nothing is compiled here, and the guard against that would slow every op."""
+        return False
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, role = kwargs or {}, _role(op)
-        if role == "view":
+        if role == "harmless":
             return op(*args, **kwargs)
         real = _is_real(args) and _is_real(tuple(kwargs.values()))
         if role == "write":
             return op(*args, **kwargs) if real else _written(op, args, kwargs)
-        if str(kwargs.get("device")) == "meta" or (args and getattr(args[0], "is_meta", False)):
+        if kwargs.get("device") == _META or (real and args and getattr(args[0], "is_meta", False)):
             return op(*args, **kwargs)
-        if op is aten.index.Tensor:
-            args = args[0], _without_masks(args[1])
-        elif torch.Tag.dynamic_output_shape in op.tags or torch.Tag.data_dependent_output in op.tags:
+        if role == "read":
             if real:
                 return op(*args, **kwargs)
             raise Untraceable(f"the result of {op} depends on the weights")
+        if role == "index":
+            args = args[0], _without_masks(args[1])
         outcome = self._outcome(op, args, kwargs)
         if real and outcome.is_small:
             return op(*args, **kwargs)
         result = self._made(outcome.layouts)
-        if op.namespace == "bitsandbytes" and "gemm_4bit" in op.name():  # it unpacks the whole weight for a moment
+        if role == "unpack":  # the whole weight, for a moment
             self._peak = max(self._peak, self.live + 2 * args[1].nbytes * args[0].element_size())
         return result
 
@@ -154,7 +163,7 @@ class FakeTensors(TorchDispatchMode):
         if (known := self._outcomes.get(key)) is None:
             meta_args, meta_kwargs = tree_map_only(torch.Tensor, _on_meta, (args, kwargs))
             if any(each.name == "device" and each.kwarg_only for each in op._schema.arguments):
-                meta_kwargs["device"] = torch.device("meta")
+                meta_kwargs["device"] = _META
             kernel: Callable[..., Any] = _grouped_mm if op is aten._grouped_mm.default else op
             result = kernel(*meta_args, **meta_kwargs)
             is_small = all(

@@ -1,0 +1,1 @@
+"""Compares `tuneguard plan` with the peaks of real training."""

@@ -1,0 +1,270 @@
+"""`tuneguard plan`."""
+
+import itertools
+import json
+import shutil
+import subprocess
+import sys
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from torch.profiler import ProfilerActivity, profile
+from typer.testing import CliRunner
+
+from support import tiny
+from support.jobs import manifest, merged
+from tuneguard.api.validation import parse_job
+from tuneguard.cli.main import app
+from tuneguard_trainer.model import find_model
+from tuneguard_trainer.plan.estimate import largest_within
+from tuneguard_trainer.plan.skeleton import build_trainer
+from tuneguard_trainer.plan.trace import Tracer
+from tuneguard_trainer.plan.workload import RowMaker
+from tuneguard_trainer.private.fake_tensors import FakeTensors, Untraceable
+
+HIDDEN, WIDE, VOCABULARY = 2048, 8192, 32000
+LLAMA = {
+    "model_type": "llama",
+    "hidden_size": HIDDEN,
+    "intermediate_size": WIDE,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 16,
+    "vocab_size": VOCABULARY,
+    "max_position_embeddings": 8192,
+}
+LINEAR = 2 * (4 * HIDDEN**2 + 3 * HIDDEN * WIDE)
+PARAMETERS = LINEAR + 2 * VOCABULARY * HIDDEN + 5 * HIDDEN
+T5 = {"model_type": "t5", "d_model": 64, "d_ff": 128, "num_layers": 1, "vocab_size": 320, "decoder_start_token_id": 0}
+ONE_GPU = {"resources": {"limits": {"nvidia.com/gpu": 1}}}
+SHORT = {"training": {"maxLength": 4, "microBatchSize": 1}}
+
+
+@pytest.fixture(autouse=True)
+def unpatched_trl(monkeypatch):
+    """Other tests take the TRL of this process as their reference."""
+    utils = import_module("trl.trainer.utils")
+    monkeypatch.setattr(utils, "_use_triton", utils._use_triton)
+
+
+def write_config(folder, config):
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+@pytest.fixture
+def command(tmp_path):
+    write_config(tmp_path / "model", LLAMA)
+
+    def invoke(*flags, expect=0, **spec):
+        (tmp_path / "job.yaml").write_text(yaml.safe_dump(manifest(**merged(ONE_GPU, spec))))
+        result = CliRunner().invoke(app, ["plan", str(tmp_path / "job.yaml"), *flags], catch_exceptions=False)
+        assert result.exit_code == expect, result.output
+        return result
+
+    return invoke
+
+
+@pytest.fixture
+def plan(command):
+    return lambda *flags, **spec: json.loads(command("--json", *flags, **spec).stdout)
+
+
+def per_parameter(found, *parts):
+    return [round(found["parts"][name] / PARAMETERS, 2) for name in parts or ("weights", "gradients", "optimizer")]
+
+
+def test_a_config_alone_is_enough(plan):
+    found = plan(training={"maxLength": 1024, "microBatchSize": 4})
+    assert (found["parameters"], found["dtype"], found["lengthsFrom"]) == (PARAMETERS, "bfloat16", "maxLength")
+    assert per_parameter(found) == [4, 4, 8]
+    assert found["peakBytes"] == sum(found["parts"].values())
+    assert (found["worstSlice"]["rows"], found["worstSlice"]["length"]) == (4, 1024)
+    assert "there is no file" in found["notes"][0]
+    assert "fits" not in found
+    lengths, peaks = zip(*((each["length"], each["peakBytes"]) for each in found["byLength"]), strict=True)
+    assert lengths == (256, 512, 1024, 2048)
+    assert list(peaks) == sorted(set(peaks))
+
+
+@pytest.mark.parametrize(
+    ("spec", "weights", "optimizer"),
+    [
+        ({"model": {"masterWeights": False}}, 2, 4),
+        ({"model": {"dtype": "float16"}, "training": {"args": {"optim": "sgd"}}}, 4, 0),
+        ({"method": "dpo"}, 4, 8),  # no second copy for the reference
+        ({"distributed": {"strategy": "fsdp", "nodes": 4}}, 1, 2),
+        ({"distributed": {"strategy": "deepspeed", "nodes": 4, "zeroStage": 2}}, 2, 3),
+        ({"distributed": {"strategy": "deepspeed", "nodes": 4}}, 0.5, 3),
+        (
+            {
+                "distributed": {"strategy": "fsdp", "sharding": "hybrid", "nodes": 4},
+                "resources": {"limits": {"nvidia.com/gpu": 2}},
+            },
+            2,
+            4,
+        ),
+    ],
+)
+def test_bytes_for_each_parameter(plan, spec, weights, optimizer):
+    assert per_parameter(plan(**merged(SHORT, spec)), "weights", "optimizer") == [weights, optimizer]
+
+
+def test_offloading_moves_the_state_to_the_host(plan):
+    config = {"zero_optimization": {"offload_optimizer": {"device": "cpu"}, "offload_param": {"device": "cpu"}}}
+    found = plan(**SHORT, distributed={"strategy": "deepspeed", "nodes": 2, "config": config})
+    assert per_parameter(found) == [0, 0, 0]
+    assert found["hostBytes"] == pytest.approx((2 + 4 + 4 + 8) * PARAMETERS / 2, rel=1e-6)
+
+
+@pytest.mark.parametrize(("quantization", "bits"), [("4bit", 4 + 8 / 64), ("8bit", 8)])
+def test_quantized_weights(plan, quantization, bits):
+    found = plan(**SHORT, lora={}, model={"quantization": quantization})
+    expected = LINEAR * bits / 8 + 2 * (PARAMETERS - LINEAR) + 4 * found["trainedParameters"]
+    assert found["parts"]["weights"] == pytest.approx(expected, rel=0.002)
+
+
+def test_an_adapter_brings_its_own_rank(plan, tmp_path):
+    (tmp_path / "adapter").mkdir()
+    facts = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "r": 3,
+        "target_modules": ["q_proj"],
+        "inference_mode": True,
+    }
+    (tmp_path / "adapter/adapter_config.json").write_text(json.dumps(facts | {"base_model_name_or_path": "model"}))
+    assert plan("--model", str(tmp_path / "adapter"), **SHORT, lora={})["trainedParameters"] == 2 * 2 * 3 * HIDDEN
+
+
+def test_the_largest_slice_fits_and_one_more_row_does_not(plan):
+    def with_rows(rows):
+        return plan("--device-memory", "4Gi", lora={}, training={"batchSize": 32, "microBatchSize": rows})
+
+    found = with_rows(32)
+    assert (found["fits"], found["fitsWithSmallerSlices"], found["suggestions"]) == (False, True, [])
+    assert found["room"]["usableBytes"] == pytest.approx(0.9 * 3 * 2**30, abs=1)
+    rows = found["largestSlice"]["rows"]
+    assert [with_rows(each)["fits"] for each in (rows, rows + 1)] == [True, False]
+
+
+def test_a_suggestion_reaches_the_figure_that_it_names(plan):
+    training = {"maxLength": 64, "microBatchSize": 1}
+    found = plan(deviceMemoryLimit="2Gi", training=training)
+    assert (found["fits"], found["fitsWithSmallerSlices"], found["room"]["contextBytes"]) == (False, False, 0)
+    suggested = {each["change"]: each for each in found["suggestions"]}
+    changes = {
+        "lora: {r: 16} and model.quantization: 4bit": {"lora": {}, "model": {"quantization": "4bit"}},
+        "distributed.strategy: fsdp with full sharding, on 4 GPUs": {"distributed": {"strategy": "fsdp", "nodes": 4}},
+    }
+    for change, spec in changes.items():
+        changed = plan(deviceMemoryLimit="2Gi", training=training, **spec)
+        assert (changed["peakBytes"], changed["fits"]) == (suggested[change]["peakBytes"], True)
+    assert not suggested["training.args.optim: adamw_8bit"]["fits"]
+
+
+def test_the_verdict_in_words(command):
+    printed = command("--device-memory", "4Gi", lora={}, training={"batchSize": 32}).stdout
+    assert "It does not fit as specified. It fits with smaller slices" in printed
+    assert "after 1.00 GiB for CUDA and 307 MiB for the allocator" in printed
+
+
+def test_the_data_decides_the_worst_slice(plan, tmp_path, tiny_model):
+    shutil.copytree(tiny_model, tmp_path / "tiny", ignore=shutil.ignore_patterns("*.safetensors"))
+    tiny.write_rows(tmp_path / "train.jsonl", tiny.token_rows([10] * 4 + [900, 700, 10, 10]))
+    spec = {"model": {"name": "tiny"}, "dataset": {"shuffle": False}, "training": {"batchSize": 2, "maxLength": 800}}
+    found = plan(**spec)
+    assert (found["lengthsFrom"], found["worstSlice"]["rows"], found["worstSlice"]["length"]) == ("data", 2, 800)
+
+    tiny.write_rows(tmp_path / "eval.jsonl", tiny.token_rows([800]))
+    tiny.write_rows(tmp_path / "train.jsonl", tiny.token_rows([10] * 4))
+    assert plan(**merged(spec, {"dataset": {"eval": "eval.jsonl"}}))["peakIn"] == "eval"
+
+
+def test_data_with_no_tokenizer_is_not_read(plan, tmp_path):
+    tiny.write_rows(tmp_path / "train.jsonl", [{"text": "the cat"}])
+    assert "has no tokenizer" in plan(**SHORT)["notes"][0]
+
+
+def test_on_a_cpu_the_cap_starts_above_the_model(plan):
+    found = plan(**SHORT, resources=None, deviceMemoryLimit="8Gi")
+    assert (found["device"], found["dtype"], found["fits"]) == ("cpu", "float32", True)
+    assert found["room"]["limitBytes"] == 8 * 2**30 + found["parts"]["weights"]
+
+
+def test_on_a_gpu_only_eager_attention_keeps_its_scores(plan, tmp_path):
+    write_config(tmp_path / "model", LLAMA | {"attention_dropout": 0.1})
+    spec = {"lora": {}, "training": {"maxLength": 8192, "microBatchSize": 1}}
+    fused, eager = (
+        plan(**spec, model={"attnImplementation": each})["parts"]["activations"]
+        for each in ("flash_attention_2", "eager")
+    )
+    assert fused < 16 * 8192**2 * 2 < eager
+
+
+@pytest.mark.parametrize(
+    ("flags", "spec", "message"),
+    [
+        (["--device-memory", "24 gigs"], {}, "such as 24Gi"),
+        (["--device-memory", "24"], {}, "such as 24Gi"),
+        ([], {"method": "script", "script": "train.py", "model": None, "dataset": None}, "A script builds its own"),
+        ([], {"model": {"name": "./absent"}}, "there is no folder"),
+        ([], {"lora": {"targetModules": ["absent"]}}, "lora: "),
+        ([], {"training": {"args": {"weight_decy": 0}}}, "Did you mean weight_decay?"),
+    ],
+)
+def test_bad_input_exits_with_2(command, flags, spec, message):
+    result = command("--json", *flags, expect=2, **spec)
+    assert message in result.stderr
+    assert result.stdout == ""
+
+
+@pytest.mark.parametrize("method", ["sft", "dpo", "kto", "seq2seq", "classification"])
+def test_a_trace_equals_the_allocators_own_count(method, tmp_path, tiny_model):
+    write_config(tmp_path / "t5", T5)
+    model = {"name": "t5" if method in ("seq2seq", "classification") else str(tiny_model)}
+    spec = parse_job(manifest(method=method, model=model, lora={"r": 1})).spec
+    base, classes = find_model(spec.model, tmp_path, None), ["a", "b"]
+    rows = RowMaker(method, base.config, 128, 64, classes).rows(2)
+    traced = max(each.activations for each in Tracer(spec, base, classes, False, tmp_path).trace(rows))
+
+    trainer = build_trainer(spec, base, classes, False, tmp_path)
+    for each in trainer.model.parameters():
+        torch.nn.init.normal_(each, std=0.02)
+    references = dict.fromkeys(["ref_chosen_logps", "ref_rejected_logps", "ref_logps", "ref_KL_logps"], torch.zeros(2))
+    batch = trainer.collate(rows) | {name: references[name] for name in references if method in ("dpo", "kto")}
+    trainer._metrics = getattr(trainer, "_metrics", {"train": {"accuracy": []}})
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        trainer.compute_loss(trainer.model.train(), batch).backward()
+    events = sorted(profiler.profiler.kineto_results.events(), key=lambda each: each.start_ns())
+    measured = max(itertools.accumulate(each.nbytes() for each in events if each.name() == "[memory]"))
+    assert traced == pytest.approx(measured, rel=0.03)
+
+
+def test_fake_tensors_are_counted_and_take_no_memory():
+    with FakeTensors() as fakes:
+        whole = torch.ones(2**20, 2**18)
+        view = whole.add_(1)[:5]
+        del whole
+        assert fakes.live == 2**40
+        assert view[torch.tensor([True, False, True, False, False])].shape == (2, 2**18)
+        with pytest.raises(Untraceable):
+            view.nonzero()
+        del view
+        assert fakes.take_peak() == 2**40 + 2**21
+    assert fakes.live == 0
+
+
+@pytest.mark.parametrize("cost", [lambda n: 7 * n, lambda n: n * n, lambda n: max(n, 30), lambda n: 9 * (n // 9) + 1])
+def test_the_search_finds_what_trying_every_size_would(cost):
+    for limit, guess in itertools.product(range(30, 200, 7), (1, 8, 64)):
+        assert largest_within(cost, limit, guess, 64) == max(n for n in range(1, 65) if cost(n) <= limit)
+
+
+@pytest.mark.exhaustive
+def test_the_benchmark_meets_its_targets():
+    command = [sys.executable, "-m", "benchmarks.plan_accuracy"]
+    result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
