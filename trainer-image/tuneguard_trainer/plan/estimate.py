@@ -8,7 +8,7 @@ from tuneguard.api.plan import Parts, SlicePeak
 from tuneguard.api.spec import Spec
 from tuneguard_trainer.plan.footprint import footprint
 from tuneguard_trainer.plan.trace import Tracer
-from tuneguard_trainer.plan.workload import Demand, RowMaker, Workload
+from tuneguard_trainer.plan.workload import MOST_TOKENS, Demand, RowMaker, Workload
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,8 @@ class Estimator:
         def cost(rows: int) -> int:
             return max(self._in_slice(each).total for each in self._widths(workload, rows))
 
-        return self.peak(*self._widths(workload, largest_within(cost, usable, guess, self.share)))
+        most = max(min(self.share, MOST_TOKENS // workload.longest.length), 1)
+        return self.peak(*self._widths(workload, largest_within(cost, usable, guess, most)))
 
 
 def largest_within(cost: Callable[[int], int], limit: int, guess: int, most: int) -> int:

@@ -93,7 +93,9 @@ class Adviser:
         if spec.lora is None:
             if spec.distributed.strategy == "ddp" and tracer.optimizer.startswith("adamw_torch"):
                 yield from tried("training.args.optim: adamw_8bit", _with_args(spec, optim="adamw_8bit"))
-            yield from add(f"lora: {{r: {Lora().r}}}", spec.model_copy(update={"lora": Lora()}), True)
+            plain, undropped = (spec.model_copy(update={"lora": each}) for each in (Lora(r=16), Lora(r=16, dropout=0)))
+            # peft has no dropout for the experts of a mixture.
+            yield from add("lora: {r: 16}", plain, True) or add("lora: {r: 16, dropout: 0}", undropped, True)
         if spec.lora and spec.distributed.strategy == "ddp" and spec.model.quantization != "4bit":
             yield from tried("model.quantization: 4bit", _with(spec, "model", quantization="4bit"))
 

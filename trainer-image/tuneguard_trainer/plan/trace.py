@@ -111,6 +111,8 @@ class Tracer:
         trainer.model.train(training)
         trainer.step_reference = torch.zeros(len(rows), 2)
         shape = SliceShape(rows=len(rows), length=max(row.length for row in rows))
+        # Enough for the ids of two padded sequences a row.
+        self._fakes.most_real_integers = max(4 * shape.tokens, 2**16)
         batch = trainer.finish_batch(Slice(list(range(len(rows))), shape, trainer.collate(rows), is_last=True))
         with (
             recorder.watching(self._blocks, self._weights),

@@ -24,6 +24,8 @@ from tuneguard_trainer.methods.worst_slices import worst_slices
 from tuneguard_trainer.model import BaseModel
 from tuneguard_trainer.slicing import SliceLimits, plan_step, slice_overhead
 
+MOST_TOKENS = 2**25
+
 
 @dataclass(frozen=True)
 class Demand:
@@ -56,6 +58,11 @@ class RowMaker:
 
     def rows(self, count: int) -> list[Row]:
         """One is a token short, since padding costs an attention mask."""
+        if count * self.length > MOST_TOKENS:
+            raise BadInput(
+                f"A slice of {count:,} x {self.length:,} tokens is too large to plan, or to train. "
+                "Lower training.microBatchSize or training.maxLength"
+            )
         return [self._row(max(self.length - (index == 1), 2)) for index in range(count)]
 
     def _row(self, length: int) -> Row:

@@ -20,7 +20,7 @@ aten = torch.ops.aten
 _META = torch.device("meta")
 
 _LARGEST_TENSOR_BYTES = 2**44
-_MOST_REAL_INTEGERS, _MOST_REAL_FLOATS = 2**22, 64
+_MOST_REAL_FLOATS = 64
 
 
 class Untraceable(Exception):
@@ -37,7 +37,9 @@ class _Layout(NamedTuple):
 class _Outcome(NamedTuple):
     layouts: Any
     """The op's result, with a layout in place of each tensor."""
-    is_small: bool
+    floats: int
+    integers: int
+    """The elements of the largest tensor of each kind."""
 
 
 @cache
@@ -117,7 +119,9 @@ class FakeTensors(TorchDispatchMode):
     """Within it, new tensors are fake. They read as zeros, and must not be written to outside it."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.most_real_integers = 2**16
+        """A tensor of integers or booleans up to this size is worked out, and is not counted."""
         self.live = 0
         """The bytes of the tensors that were made within it and still exist."""
         self._peak = 0
@@ -151,7 +155,7 @@ class FakeTensors(TorchDispatchMode):
         if role == "index":
             args = args[0], _without_masks(args[1])
         outcome = self._outcome(op, args, kwargs)
-        if real and outcome.is_small:
+        if real and outcome.floats <= _MOST_REAL_FLOATS and outcome.integers <= self.most_real_integers:
             return op(*args, **kwargs)
         result = self._made(outcome.layouts)
         if role == "unpack":  # the whole weight, for a moment
@@ -166,12 +170,12 @@ class FakeTensors(TorchDispatchMode):
                 meta_kwargs["device"] = _META
             kernel: Callable[..., Any] = _grouped_mm if op is aten._grouped_mm.default else op
             result = kernel(*meta_args, **meta_kwargs)
-            is_small = all(
-                each.numel() <= (_MOST_REAL_FLOATS if each.is_floating_point() else _MOST_REAL_INTEGERS)
-                for each in tree_leaves(result)
-                if isinstance(each, torch.Tensor)
+            tensors = [each for each in tree_leaves(result) if isinstance(each, torch.Tensor)]
+            floats, integers = (
+                max((each.numel() for each in tensors if each.is_floating_point() is kind), default=0)
+                for kind in (True, False)
             )
-            known = self._outcomes[key] = _Outcome(tree_map_only(torch.Tensor, _layout, result), is_small)
+            known = self._outcomes[key] = _Outcome(tree_map_only(torch.Tensor, _layout, result), floats, integers)
         return known
 
     def _made(self, layout: Any) -> Any:
