@@ -7,6 +7,7 @@ from pathlib import Path
 
 import yaml
 
+from chart_values import values_schema
 from monitoring.chart import chart_files
 from tuneguard.api.crd import Schema, custom_resource_definition, job_schema
 from tuneguard.api.owned_args import OWNED_ARGS
@@ -72,6 +73,7 @@ def generated() -> dict[Path, str]:
         ROOT / "crds/finetunejobs.yaml": crd,
         ROOT / "charts/tuneguard/files/finetunejobs.yaml": crd,
         ROOT / "docs/spec.md": spec_page(),
+        ROOT / "charts/tuneguard/values.schema.json": values_schema(),
         **{ROOT / "charts/tuneguard" / name: text for name, text in chart_files().items()},
     }
 

@@ -7,12 +7,27 @@ image:
   # As in a pod. They must exist in the controller's namespace and in each namespace that has jobs.
   pullSecrets: []
 
+# The controller sees these namespaces alone, and gets a Role in each. Empty: all, with a ClusterRole.
+namespaces: []
+
+# Lets whoever has Kubernetes' view role read jobs, and whoever has edit or admin run them.
+userRoles: true
+
+networkPolicy:
+  # Gives each job a policy that admits its own pods, and on the guard's port the controller and Prometheus.
+  enabled: false
+  # As the peers of a NetworkPolicy.
+  prometheus:
+    - namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: monitoring}}
+      podSelector: {matchLabels: {app.kubernetes.io/name: prometheus}}
+
 controller:
   resources:
     requests: {cpu: 50m, memory: 128Mi}
     limits: {memory: 512Mi}
   nodeSelector: {}
   tolerations: []
+  priorityClassName: ""
 
 trainer:
   # For jobs that name no image. Default: REGISTRY/tuneguard-trainer:TAG.

@@ -1,6 +1,5 @@
 """The cluster is hack/testcluster, or the one named by TUNEGUARD_TEST_KUBECONFIG. KUBECONFIG is never used."""
 
-import json
 import os
 import subprocess
 from pathlib import Path
@@ -8,12 +7,9 @@ from uuid import uuid4
 
 import pytest
 
-from support.cluster import CLAIM, JOBS, SYSTEM, Cluster
+from support.cluster import CLAIM, JOBS, OPERATOR_IMAGE, SYSTEM, Cluster
 
 ROOT = Path(__file__).parents[2]
-REGISTRY = os.environ.get("TUNEGUARD_TEST_REGISTRY", "localhost")
-TAG = os.environ.get("TUNEGUARD_TEST_TAG", "test")
-TRAINER_ENV = [{"name": "HF_HUB_OFFLINE", "value": "1"}, {"name": "OMP_NUM_THREADS", "value": "1"}]
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -47,7 +43,7 @@ def kubeconfig():
 def files_pod(folder):
     container = {
         "name": "files",
-        "image": f"{REGISTRY}/tuneguard-operator:{TAG}",
+        "image": OPERATOR_IMAGE,
         "command": ["sleep", "infinity"],
         "securityContext": {"runAsUser": 0},
         "volumeMounts": [{"name": "node", "mountPath": "/node"}],
@@ -64,12 +60,7 @@ def installed(kubeconfig, tiny_model, tmp_path_factory):
     cluster.kubectl("label", "namespace", JOBS, "pod-security.kubernetes.io/enforce=restricted")
     watch = cluster.record_pods()
     try:
-        cluster.call(
-            *["helm", "install", "tuneguard", ROOT / "charts/tuneguard", "--wait"],
-            *["--namespace", SYSTEM, "--create-namespace"],
-            *["--set", f"image.registry={REGISTRY}", "--set-string", f"image.tag={TAG}"],
-            *["--set-json", f"trainer.env={json.dumps(TRAINER_ENV)}"],
-        )
+        cluster.install()
         cluster.apply(files_pod(cluster.node_folder), namespace=SYSTEM)
         cluster.kubectl("wait", "--for=condition=Ready", "pod/files", "--timeout=120s", namespace=SYSTEM)
         cluster.add_volume(CLAIM, "ReadWriteMany")

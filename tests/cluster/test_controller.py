@@ -16,10 +16,6 @@ def allocator_config(pod):
     return {each["name"]: each.get("value") for each in pod["spec"]["containers"][0]["env"]}["PYTORCH_CUDA_ALLOC_CONF"]
 
 
-def pod_names(cluster, job):
-    return [pod["metadata"]["name"] for pod in cluster.get("pods", "-l", f"tuneguard.dev/job={job}")["items"]]
-
-
 @pytest.fixture(scope="module")
 def fragmenting(installed, tiny_model):
     installed.upload(faulty.fragmenting_model(tiny_model, installed.scratch / "fragmenting"), f"{CLAIM}/fragmenting")
@@ -57,7 +53,7 @@ def test_killing_the_controller_during_a_recovery_launches_nothing_twice(cluster
     cluster.kubectl("create", "quota", "one-pod", "--hard=count/pods=1")
     try:
         cluster.until("steady", lambda status: "quota" in status["message"] and status["attempt"] == 2)
-        wait_for(lambda: pod_names(cluster, "steady") == ["steady-2-0"], interval=1)
+        wait_for(lambda: cluster.live_pods("steady") == ["steady-2-0"], interval=1)
         kill_controller()
         assert cluster.status("steady")["phase"] == "Recovering"
     finally:
@@ -100,7 +96,7 @@ def test_a_running_job_exports_metrics_survives_a_deleted_pod_and_goes_when_dele
     assert second["resumedFromStep"] >= 20
 
     cluster.kubectl("delete", "ftj", "endless")
-    wait_for(lambda: not pod_names(cluster, "endless"), interval=1)
+    wait_for(lambda: not cluster.live_pods("endless"), interval=1)
     assert not cluster.get("services")["items"]
 
 
@@ -118,7 +114,7 @@ def test_the_quickstart_trains_and_its_model_outlives_the_job(cluster):
     assert cluster.finished("quickstart")["step"] == 6
 
     cluster.kubectl("delete", "-f", QUICKSTART)
-    wait_for(lambda: not pod_names(cluster, "quickstart"), interval=1)
+    wait_for(lambda: not cluster.live_pods("quickstart"), interval=1)
     claim = cluster.get("pvc", "quickstart-storage")
     assert (claim["status"]["phase"], claim["metadata"].get("deletionTimestamp")) == ("Bound", None)
     adapter = read_weights(cluster.download("quickstart-storage/quickstart/model"))

@@ -2,7 +2,7 @@
 
 import json
 
-from support import faulty, tiny
+from support import tiny
 from support.cluster import CLAIM, JOBS, SYSTEM
 from support.evidence import SMALL_SHM
 from support.local import wait_for
@@ -19,11 +19,6 @@ if ATTEMPT["number"] <= 2 and args[0].shape[1] == 100 + ATTEMPT["number"]:
 """
 
 
-def upload(cluster, tiny_model, name, fault):
-    cluster.upload(faulty.faulty_model(tiny_model, cluster.scratch / name, fault), f"{CLAIM}/{name}")
-    return faulty.remote(name)
-
-
 def test_an_eviction_loses_no_step_and_a_stopped_rank_is_found_and_replaced(cluster, tiny_model):
     def at_gate(pod):
         return wait_for(lambda: cluster.shell('cat "$1" 2>/dev/null; true', f"{CLAIM}/gate-{pod}"), 200, 1).decode()
@@ -34,7 +29,7 @@ def test_an_eviction_loses_no_step_and_a_stopped_rank_is_found_and_replaced(clus
     cluster.submit(
         "drained",
         rows,
-        model=upload(cluster, tiny_model, "gated", GATE),
+        model=cluster.upload_faulty(tiny_model, "gated", GATE),
         training={"batchSize": 4, "microBatchSize": 1, "saveSteps": 6},
         distributed={"strategy": "fsdp", "nodes": 2},
         recovery={"rehearse": False, "hangSeconds": 15, "maxAttempts": 2},
@@ -73,7 +68,7 @@ def test_a_full_shm_a_failed_gpu_and_an_oom_within_a_step_each_get_their_answer(
     if len(args[0]) > 1:
         torch.empty(2**60, dtype=torch.uint8)
     """
-    rows, model = tiny.token_rows([16] * 4 + [100] * 4), upload(cluster, tiny_model, "ailing", fault)
+    rows, model = tiny.token_rows([16] * 4 + [100] * 4), cluster.upload_faulty(tiny_model, "ailing", fault)
     cluster.submit("ailing", rows, model=model, training={"batchSize": 4}, recovery={"rehearse": False}, **SMALL_SHM)
     status = cluster.finished("ailing")
 

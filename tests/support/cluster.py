@@ -11,11 +11,17 @@ from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from support import faulty
+from support.chart import CHART
 from support.jobs import manifest, merged
 from support.local import COMPARABLE, wait_for
 
 SYSTEM, JOBS = "tuneguard-test-system", "tuneguard-test"
 CLAIM = "runs"
+REGISTRY = os.environ.get("TUNEGUARD_TEST_REGISTRY", "localhost")
+TAG = os.environ.get("TUNEGUARD_TEST_TAG", "test")
+OPERATOR_IMAGE = f"{REGISTRY}/tuneguard-operator:{TAG}"
+TRAINER_ENV = [{"name": "HF_HUB_OFFLINE", "value": "1"}, {"name": "OMP_NUM_THREADS", "value": "1"}]
 
 
 def samples(text):
@@ -55,6 +61,19 @@ class Cluster:
     def get(self, *what, **options):
         return json.loads(self.kubectl("get", *what, "-o", "json", **options))
 
+    def install(self, chart=CHART, **values):
+        values = merged({"image": {"registry": REGISTRY, "tag": TAG}, "trainer": {"env": TRAINER_ENV}}, values)
+        where = ["--namespace", SYSTEM, "--create-namespace"]
+        self.call(
+            "helm", "upgrade", "--install", "tuneguard", chart, *where, "--wait", "-f", "-", stdin=json.dumps(values)
+        )
+
+    def may(self, user, action, **options):
+        return self.kubectl("auth", "can-i", *action.split(), "--as", user, check=False, **options).startswith("yes")
+
+    def controller_may(self, action, **options):
+        return self.may(f"system:serviceaccount:{SYSTEM}:tuneguard", action, **options)
+
     def shell(self, script, *args, stdin=None):
         command = ["exec", "-i", "-n", SYSTEM, "files", "--", "sh", "-c", f"cd /node && {script}", "sh", *args]
         return self.call("kubectl", *command, stdin=stdin or b"").stdout
@@ -64,6 +83,10 @@ class Cluster:
         with tarfile.open(fileobj=archive, mode="w", dereference=True) as tar:
             tar.add(source, destination)
         self.shell('tar -x --no-same-owner && chmod -R a+rwX "${1%%/*}"', destination, stdin=archive.getvalue())
+
+    def upload_faulty(self, model, name, fault):
+        self.upload(faulty.faulty_model(model, self.scratch / name, fault), f"{CLAIM}/{name}")
+        return faulty.remote(name)
 
     def download(self, path):
         with tarfile.open(fileobj=io.BytesIO(self.shell('tar -c "$1"', path))) as tar:
@@ -96,6 +119,18 @@ class Cluster:
             self.shell('mkdir -p "${1%/*}" && cat >"$1"', f"{CLAIM}/data/{name}.jsonl", stdin=text)
         self.apply(manifest(name, **merged(base, spec)))
 
+    def submit_command(self, name, program, job_labels=None, **spec):
+        """Runs Python in the operator's image, which has no torch to import."""
+        own = {"method": "script", "image": OPERATOR_IMAGE, "command": ["python", "-c", program]}
+        metadata = {"name": name, "labels": job_labels or {}}
+        self.apply(manifest() | {"metadata": metadata, "spec": own | {"storage": {"claimName": CLAIM}} | spec})
+
+    def edit(self, name, **spec):
+        self.kubectl("patch", "ftj", name, "--type=merge", "-p", json.dumps({"spec": spec}))
+
+    def live_pods(self, job):
+        return [pod["metadata"]["name"] for pod in self.get("pods", "-l", f"tuneguard.dev/job={job}")["items"]]
+
     def status(self, name):
         return self.get("ftj", name).get("status", {})
 
@@ -115,7 +150,11 @@ class Cluster:
         return self.get("events", "--field-selector", selector)["items"]
 
     def pods_of(self, name):
-        pods = [pod for pod in list(self.pods_seen.values()) if pod["metadata"]["labels"]["tuneguard.dev/job"] == name]
+        pods = [
+            pod
+            for pod in list(self.pods_seen.values())
+            if pod["metadata"].get("labels", {}).get("tuneguard.dev/job") == name
+        ]
         return sorted(pods, key=lambda pod: pod["metadata"]["name"])
 
     def metrics(self, pod, namespace=JOBS):

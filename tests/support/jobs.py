@@ -25,3 +25,12 @@ def script_spec(**spec):
     """A null takes out a field that `manifest` would put in."""
     program = {} if "command" in spec else {"script": "train.py"}
     return {"method": "script", "model": None, "dataset": None} | program | spec
+
+
+def holds(whole, part):
+    """Whether nothing of `part` is lost or changed in `whole`."""
+    if isinstance(part, dict):
+        return all(name in whole and holds(whole[name], each) for name, each in part.items())
+    if isinstance(part, list):
+        return len(whole) == len(part) and all(map(holds, whole, part))
+    return whole == part

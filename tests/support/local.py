@@ -109,8 +109,11 @@ class LocalJob:
     def run(self, expect=0, **spec):
         if self.gpu or needs_new_interpreters(spec):
             return self.finish(self.start(**spec), expect)
-        printed, deepspeed = self.folder / "printed.txt", spec.get("distributed", {}).get("strategy") == "deepspeed"
-        code = preloaded.run(self.command(spec), self.environment, printed, JOB_SECONDS, deepspeed)
+        return self.call(self.command(spec), expect, spec.get("distributed", {}).get("strategy") == "deepspeed")
+
+    def call(self, command, expect=0, deepspeed=False):
+        printed = self.folder / "printed.txt"
+        code = preloaded.run(command, self.environment, printed, JOB_SECONDS, deepspeed)
         return self._ended(code, printed.read_text(), expect)
 
     def _ended(self, code, printed, expect):

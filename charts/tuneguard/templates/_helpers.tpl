@@ -28,4 +28,13 @@ imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
 trainerEnv: {{ toJson .Values.trainer.env }}
 podSecurityContext: {{ toJson (.Values.trainer.podSecurityContext | default dict) }}
 guardResources: {{ toJson (.Values.guard.resources | default dict) }}
+namespaces: {{ toJson (.Values.namespaces | default list) }}
+{{- if (.Values.networkPolicy).enabled }}
+guardReaders:
+  - namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: {{ quote .Release.Namespace }}}}
+    podSelector: {matchLabels: {{ include "tuneguard.selector" . | fromYaml | toJson }}}
+  {{- range .Values.networkPolicy.prometheus }}
+  - {{ toJson . }}
+  {{- end }}
+{{- end }}
 {{- end }}

@@ -17,6 +17,9 @@ spec:
       imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
       nodeSelector: {{ toJson .Values.controller.nodeSelector }}
       tolerations: {{ toJson .Values.controller.tolerations }}
+      {{- with .Values.controller.priorityClassName }}
+      priorityClassName: {{ quote . }}
+      {{- end }}
       securityContext:
         runAsNonRoot: true
         seccompProfile: {type: RuntimeDefault}
@@ -34,12 +37,15 @@ spec:
             - {name: health, containerPort: 8080}
           startupProbe:
             httpGet: {path: /healthz, port: health}
-            periodSeconds: 2
-            failureThreshold: 60
+            periodSeconds: 1
+            failureThreshold: 120
           livenessProbe:
             httpGet: {path: /healthz, port: health}
+            periodSeconds: 5
             timeoutSeconds: 5
             failureThreshold: 6
+            # It has nothing to save.
+            terminationGracePeriodSeconds: 1
           resources: {{ toJson .Values.controller.resources }}
           securityContext:
             allowPrivilegeEscalation: false

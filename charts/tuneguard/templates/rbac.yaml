@@ -4,29 +4,44 @@ metadata:
   name: {{ include "tuneguard.name" . }}
   namespace: {{ .Release.Namespace }}
   labels: {{- include "tuneguard.labels" . | nindent 4 }}
+{{- /* One role for the cluster, or one in each named namespace. */}}
+{{- range $namespace := .Values.namespaces | default (list "") }}
+{{- $kind := $namespace | empty | ternary "ClusterRole" "Role" }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRole
+kind: {{ $kind }}
 metadata:
-  name: {{ include "tuneguard.name" . }}
-  labels: {{- include "tuneguard.labels" . | nindent 4 }}
+  name: {{ include "tuneguard.name" $ }}
+  {{- with $namespace }}
+  namespace: {{ quote . }}
+  {{- end }}
+  labels: {{- include "tuneguard.labels" $ | nindent 4 }}
 rules:
-  - {apiGroups: [tuneguard.dev], resources: [finetunejobs], verbs: [get, list, watch]}
+  # delete is for ttlSecondsAfterFinished.
+  - {apiGroups: [tuneguard.dev], resources: [finetunejobs], verbs: [get, list, watch, delete]}
   - {apiGroups: [tuneguard.dev], resources: [finetunejobs/status], verbs: [update]}
-  - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, create, delete]}
+  # patch is for the annotation that gives a pod group's quota back to Kueue.
+  - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, create, patch, delete]}
   - {apiGroups: [""], resources: [services, persistentvolumeclaims], verbs: [get, create]}
   - {apiGroups: [""], resources: [events], verbs: [create]}
+  {{- if ($.Values.networkPolicy).enabled }}
+  - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [get, create]}
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRoleBinding
+kind: {{ $kind }}Binding
 metadata:
-  name: {{ include "tuneguard.name" . }}
-  labels: {{- include "tuneguard.labels" . | nindent 4 }}
+  name: {{ include "tuneguard.name" $ }}
+  {{- with $namespace }}
+  namespace: {{ quote . }}
+  {{- end }}
+  labels: {{- include "tuneguard.labels" $ | nindent 4 }}
 roleRef:
   apiGroup: rbac.authorization.k8s.io
-  kind: ClusterRole
-  name: {{ include "tuneguard.name" . }}
+  kind: {{ $kind }}
+  name: {{ include "tuneguard.name" $ }}
 subjects:
   - kind: ServiceAccount
-    name: {{ include "tuneguard.name" . }}
-    namespace: {{ .Release.Namespace }}
+    name: {{ include "tuneguard.name" $ }}
+    namespace: {{ $.Release.Namespace }}
+{{- end }}

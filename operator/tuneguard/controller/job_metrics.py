@@ -8,6 +8,7 @@ from tuneguard.api.spec import Remedy
 from tuneguard.api.status import Cause, Phase, Status
 from tuneguard.recovery.case import OUT_OF_MEMORY
 from tuneguard.recovery.ledger import changes_to_result
+from tuneguard.recovery.lifecycle import DEADLINE_EXCEEDED
 
 NONE = "none"
 
@@ -51,7 +52,7 @@ def figures(status: Status) -> Iterator[Figure]:
         yield Figure("blocked_timestamp_seconds", blocked.last_transition_time.timestamp())
     if end := status.condition("Succeeded") or status.condition("Failed"):
         cause = (status.last_cause or Cause.UNKNOWN) if status.phase is Phase.FAILED else NONE
-        labels = {"phase": status.phase, "cause": cause}
+        labels = {"phase": status.phase, "cause": "deadline" if status.reason == DEADLINE_EXCEEDED else cause}
         yield Figure("finished_timestamp_seconds", end.last_transition_time.timestamp(), labels)
     yield from _failures(status)
 

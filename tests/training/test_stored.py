@@ -1,0 +1,52 @@
+"""What earlier versions have written, in tests/stored, opens whole and goes on."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from support.evidence import NOW
+from support.jobs import holds
+from support.local import TUNEGUARD
+from support.reference import assert_same_training, plain_trl, read_result
+from tuneguard.api.job import FineTuneJob
+from tuneguard.recovery.decide import decide
+from tuneguard.recovery.observation import Observation
+
+STORED = Path(__file__).parents[1] / "stored"
+OUTPUTS = sorted(path.parent for path in STORED.glob("*/status.json"))
+each_output = pytest.mark.parametrize("output", OUTPUTS, ids=lambda path: path.name)
+
+
+def test_there_are_stored_jobs():
+    assert len(OUTPUTS) >= 2
+
+
+@each_output
+def test_the_controller_keeps_every_field_and_leaves_the_failed_job_failed(output):
+    stored = json.loads((output / ".tuneguard/job.json").read_text())
+    stored["status"] = json.loads((output / "status.json").read_text())
+    job = FineTuneJob.model_validate(stored)
+    for _ in range(2):
+        job.status = decide(job, Observation(), NOW).status
+    assert holds(job.to_dict(), stored)
+
+
+@each_output
+def test_the_checkpoint_resumes_to_the_uninterrupted_result(job, output):
+    shutil.copytree(STORED / "inputs", job.folder, dirs_exist_ok=True)
+    shutil.copytree(output, job.output)
+    job.call([TUNEGUARD, "run", job.folder / "job.yaml", "--output", job.output])
+
+    first, second = job.status["attempts"]
+    assert (first["cause"], len(first["recoveries"]), second["resumedFromStep"]) == ("disk_full", 1, 3)
+    assert second["settings"] == first["settings"]
+    rows = [json.loads(line) for line in (job.folder / "train.jsonl").read_text().splitlines()]
+    plain = shutil.copytree(job.folder / "model", job.folder / "plain")
+    config = json.loads((plain / "config.json").read_text())
+    (plain / "config.json").write_text(json.dumps({key: config[key] for key in config.keys() - {"auto_map"}}))
+    before, expected = plain_trl(plain, rows, 2)
+    assert_same_training(read_result(job.output), expected, before)
+    job.call([TUNEGUARD, "report", job.output])
+    assert "The disk filled up at step 4" in (job.output / "report.html").read_text()
