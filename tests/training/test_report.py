@@ -40,8 +40,9 @@ def test_a_planted_cost_shows_at_equal_slices_and_each_failure_is_marked(tmp_pat
     assert "sesame" not in page.html + "".join(path.read_text() for path in after.glob("facts/*"))
     run = read_run(after)
     assert sorted(rule.style for rule in memory_charts(run)[0].rules) == ["other", "recovered"]
+    assert (run.options["lr_scheduler_type"], run.options["hub_token"]) == ("linear", "[hidden]")
     comparison = compare(read_run(before), run)
-    assert (list(run.traces), run.device[:3], comparison.versions) == ([1, 2], "CPU", [])
+    assert (list(run.traces), run.device[:3], comparison.versions, comparison.options) == ([1, 2], "CPU", [], [])
     assert (comparison.pairs[0].after - comparison.pairs[0].before) / 2**20 == pytest.approx(64, abs=16)
 
 

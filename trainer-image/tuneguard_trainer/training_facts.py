@@ -1,10 +1,12 @@
 """The facts that only a rank knows: its device, its trainer's config and the lengths of the rows."""
 
+import dataclasses
 import math
 import os
 import platform
 from collections.abc import Callable
 from contextlib import suppress
+from enum import Enum
 from pathlib import Path
 from typing import Any
 
@@ -29,11 +31,25 @@ def record_training(launch: Launch, ranks: Ranks, config: Any, lengths: Callable
         facts = common_facts(launch)
         facts.device = _device_name(ranks.device)
         with never_failing():
-            options = {name: value for name, value in config.to_dict().items() if name not in _PLACES}
+            options = {name: value for name, value in _plain(config).items() if name not in _PLACES}
             facts.options = public_options(options, redactor_for(launch.job.spec, os.environ))
         with never_failing():
             facts.lengths = lengths()
         write_facts(launch, facts)
+
+
+def _plain(value: Any) -> Any:
+    """The config's own `to_dict` changes the dictionaries that it holds."""
+    if dataclasses.is_dataclass(value):
+        return {each.name: _plain(getattr(value, each.name, None)) for each in dataclasses.fields(value) if each.init}
+    if isinstance(value, dict):
+        return {key: _plain(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(each) for each in value]
+    if isinstance(value, Enum):
+        return value.value
+    # Another object's repr may hold its address, or anything else.
+    return value if isinstance(value, str | int | float | torch.dtype | None) else type(value).__name__
 
 
 def _device_name(device: torch.device) -> str:
