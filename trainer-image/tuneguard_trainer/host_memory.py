@@ -1,11 +1,19 @@
 """This process's share of the host's memory."""
 
+import ctypes
 import resource
 import sys
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
+
+# Beyond this, what malloc holds on to counts as in use: a heap that fragments without end needs a restart too.
+MAX_RETAINED = 256 * 2**20
+
+
+class _Mallinfo(ctypes.Structure):
+    _fields_ = (("before", ctypes.c_size_t * 8), ("fordblks", ctypes.c_size_t), ("after", ctypes.c_size_t))
 
 
 class HostUsage(NamedTuple):
@@ -23,6 +31,24 @@ class HostMemory:
     def __init__(self) -> None:
         self._peak = 0
         self._can_forget = sys.platform == "linux"
+        self._mallinfo = getattr(ctypes.CDLL(None), "mallinfo2", None)  # glibc 2.33 and later
+        if self._mallinfo:
+            self._mallinfo.restype = _Mallinfo
+        self._untouched: int | None = None
+
+    def retained(self) -> int:
+        """Resident memory that malloc has gained, since the first call, without handing it out.
+
+        That creeps up for a hundred steps in a healthy run. malloc counts its free pages whether they are resident or
+        not, so they are taken from the data segment, which counts in the same way.
+        """
+        if self._mallinfo is None:
+            return 0
+        free, usage = int(self._mallinfo().fordblks), self.usage()
+        gap = usage.data - free - usage.resident
+        if self._untouched is None:
+            self._untouched = gap
+        return max(min(self._untouched - gap, free, MAX_RETAINED), 0)
 
     def usage(self) -> HostUsage:
         if sys.platform != "linux":
