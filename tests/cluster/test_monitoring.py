@@ -5,7 +5,6 @@ guard is fed with composed heartbeats.
 """
 
 import re
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from string import Template
@@ -42,7 +41,7 @@ NOT_ON_THE_CPU = {
 def submit_twin(cluster, leaked_floats):
     cluster.submit(
         "twin",
-        tiny.token_rows([faulty.TRIGGER_LENGTH, faulty.TRIGGER_LENGTH + 60] * 30),
+        tiny.token_rows([faulty.TRIGGER_LENGTH, faulty.TRIGGER_LENGTH + 60] * 25),
         model=faulty.remote("leaking"),
         training={"batchSize": 1, "args": {"gradient_checkpointing": False}},
         recovery={"rehearse": False, "hangSeconds": 600},
@@ -66,6 +65,7 @@ def others(cluster):
     cluster.kubectl("create", "namespace", OTHERS)
     others.add_volume(CLAIM, "ReadWriteMany")
     yield others
+    others.kubectl("delete", "ftj", "--all")
     cluster.kubectl("delete", "namespace", OTHERS, "--wait=false")
 
 
@@ -84,16 +84,10 @@ def alerts(results):
 
 
 def empty_queries(prometheus, board, **variables):
-    """Expands the variables as Grafana would. A table or a number is asked over time too, since the jobs have ended."""
+    """Expands the variables as Grafana would. Each query is asked over the whole run."""
     variables |= {"__rate_interval": "4s", "__interval": "1s"}
-    queries = {name: Template(query).substitute(variables) for name, query in chart.queries(board).items()}
-    with ThreadPoolExecutor(4) as pool:
-        empty = {
-            name
-            for name, found in zip(queries, pool.map(prometheus.history, queries.values()), strict=True)
-            if not found
-        }
-    return empty
+    queries = chart.queries(board).items()
+    return {name for name, query in queries if not prometheus.history(Template(query).substitute(variables))}
 
 
 def choices(prometheus, variable, **variables):

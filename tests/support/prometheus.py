@@ -2,10 +2,13 @@
 
 import json
 import re
+import subprocess
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.error import HTTPError
 from urllib.parse import urlencode
+from urllib.request import ProxyHandler, build_opener
 
 from support import chart
 from support.cluster import SYSTEM, Cluster
@@ -82,6 +85,8 @@ def _manifests(image, node_folder):
 class Prometheus:
     cluster: Cluster
     started: float = 0
+    _proxy: subprocess.Popen | None = None
+    _url: str = ""
 
     def start(self, objects, image):
         """The rules are the chart's, but are evaluated every second."""
@@ -95,19 +100,31 @@ class Prometheus:
         self.cluster.upload(folder, "prometheus")
         self.cluster.apply(_manifests(image, self.cluster.node_folder), namespace=SYSTEM)
         self.started = time.time()
+        # One process for all queries, since a start of kubectl costs more than a query. It serves this pod alone.
+        path = f"/api/v1/namespaces/{SYSTEM}/pods/{NAME}:9090/proxy"
+        command = ["kubectl", "--kubeconfig", self.cluster.kubeconfig, "proxy", "--port=0", f"--accept-paths=^{path}/"]
+        self._proxy = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+        self._url = f"http://{self._proxy.stdout.readline().split()[-1]}{path}"
 
     def stop(self):
+        if self._proxy:
+            self._proxy.kill()
+            self._proxy.communicate()
         kinds = "pods,serviceaccounts,clusterroles,clusterrolebindings"
         self.cluster.kubectl("delete", kinds, "-l", f"test={NAME}", namespace=SYSTEM, check=False)
 
+    def _read(self, path):
+        with build_opener(ProxyHandler({})).open(f"{self._url}/{path}", timeout=60) as response:
+            return response.read()
+
     def get(self, path, **parameters):
-        url = f"/api/v1/namespaces/{SYSTEM}/pods/{NAME}:9090/proxy/api/v1/{path}?{urlencode(parameters)}"
-        return json.loads(self.cluster.kubectl("get", "--raw", url))["data"]
+        return json.loads(self._read(f"api/v1/{path}?{urlencode(parameters)}"))["data"]
 
     def is_ready(self):
-        return "is Ready" in self.cluster.kubectl(
-            "get", "--raw", f"/api/v1/namespaces/{SYSTEM}/pods/{NAME}:9090/proxy/-/ready", check=False
-        )
+        try:
+            return bool(self._read("-/ready"))
+        except HTTPError:
+            return False
 
     def now(self, query):
         return self.get("query", query=query)["result"]

@@ -55,7 +55,7 @@ class Scene:
         self.controller = "controller-1"
         """Its pod's name, or None while it is down."""
         self._folder, self._values = folder, defaultdict(dict)
-        self._firing, self._texts = [], []
+        self._results, self._texts = [], []
 
     def submit(self, namespace, **spec):
         self.jobs[namespace] = story = Story(**spec)
@@ -96,7 +96,12 @@ class Scene:
 
     def fires(self, *alerts):
         """These fire now, and no other."""
-        self._firing.append((self.minute, alerts))
+        firing = 'sum without (severity, alertstate) (ALERTS{alertstate="firing"})'
+        self.answers(firing, *((labels, 1) for labels in alerts))
+
+    def answers(self, query, *results):
+        """Each result is its labels and its value."""
+        self._results.append((self.minute, query, results))
 
     def says(self, alert, description):
         self._texts.append((self.minute, alert, description))
@@ -111,11 +116,11 @@ class Scene:
             "input_series": [{"series": name, "values": self._line(values)} for name, values in self._values.items()],
             "promql_expr_test": [
                 {
-                    "expr": 'sum without (severity, alertstate) (ALERTS{alertstate="firing"})',
+                    "expr": query,
                     "eval_time": f"{minute}m",
-                    "exp_samples": [{"labels": series("", labels), "value": 1} for labels in alerts],
+                    "exp_samples": [{"labels": series("", labels), "value": value} for labels, value in results],
                 }
-                for minute, alerts in self._firing
+                for minute, query, results in self._results
             ],
             "alert_rule_test": [
                 {
@@ -138,4 +143,6 @@ class Scene:
 
     def _line(self, values):
         minutes = range(self.minute + 1)
-        return " ".join(f"{values[at]:f}" if at in values else "stale" if at - 1 in values else "_" for at in minutes)
+        return " ".join(
+            str(float(values[at])) if at in values else "stale" if at - 1 in values else "_" for at in minutes
+        )

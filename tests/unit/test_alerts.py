@@ -1,7 +1,10 @@
 """promtool runs the chart's rules on what the real guard and controller export. Each check names all that fire."""
 
+from string import Template
+
 import pytest
 
+from support import chart
 from support.composed_gpu import GIB
 from support.evidence import cuda_oom, failed, heartbeat, succeeded
 from support.jobs import script_spec
@@ -192,6 +195,25 @@ def test_the_controller_is_down_after_five_minutes_and_not_during_a_restart(scen
     scene.wait(1).fires(down)
     scene.controller = "controller-2"
     scene.wait(1).fires()
+    scene.check()
+
+
+def test_the_dashboard_marks_each_recovery_once_and_draws_one_line_through_a_relaunch(scene):
+    variables = {"namespace": "a", "finetunejob": "job", "__interval": "1m", "__rate_interval": "4m"}
+    board = chart.queries(chart.dashboards(chart.render())["tuneguard-job"])
+    query = {name: Template(text).substitute(variables) for name, text in board.items()}
+    kind = {"cause": "gpu_oom_capacity", "remedy": "reduceBatch"}
+    scene.launch("a", lambda step: {"ooms": (step >= 2) + (step >= 4)})
+    scene.launch("b", lambda step: {"ooms": step, "floor": 30 * GIB})
+    for marks in ([], [(kind, 1)], [], [(kind, 2)], []):
+        scene.wait(1).answers(query["Recoveries in a step"], *marks)
+    run_out(scene.jobs["a"], 8)
+    scene.launch("a", lambda step: {"ooms": 1, "floor": (20 + step) * GIB})
+    scene.wait(1).answers(query["Recoveries in a step"], (kind, 1))
+    scene.answers(query["Failed attempts"], (kind, 5 * 60 * 1000))
+    scene.answers(query["Floor and forecast: floor, rank {{rank}}"], ({"rank": "0"}, 21 * GIB))
+    scene.wait(14).answers(query["Floor and forecast: forecast, rank {{rank}}"], ({"rank": "0"}, 45 * GIB))
+    scene.answers(query["Throughput: tokens a second"], ({}, 4096 / 60))
     scene.check()
 
 
