@@ -189,7 +189,7 @@ def test_data_with_no_tokenizer_is_not_read(plan, tmp_path):
 
 
 def test_on_a_cpu_the_cap_starts_above_the_model(plan):
-    found = plan(**SHORT, resources=None, deviceMemoryLimit="8Gi")
+    found = plan("--device", "cpu", **SHORT, deviceMemoryLimit="8Gi")
     assert (found["device"], found["dtype"], found["fits"]) == ("cpu", "float32", True)
     assert found["room"]["limitBytes"] == 8 * 2**30 + found["parts"]["weights"]
 
