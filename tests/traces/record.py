@@ -143,7 +143,7 @@ def record(name, folder, model):
         kind, facts = "leaking", run(job, name, rows, {"model": faulty.remote(leaking)}, LONG_RUN, *changes)
         facts["beganAtStep"] = 60 if when == "step > 60" else 0
         facts["ranOutAtStep"] = job.status["attempts"][0]["failedAtStep"]
-    timeline = (job.output / "logs/attempt-1-node-0.memory.jsonl").read_bytes()
+    timeline = (job.output / "facts/attempt-1-node-0.memory.jsonl").read_bytes()
     (FOLDER / kind / f"{name}.jsonl.gz").write_bytes(
         gzip.compress(f"{json.dumps(facts)}\n".encode() + timeline, mtime=0)
     )

@@ -69,7 +69,7 @@ class OutputFolder:
         return self.root / "logs" / f"attempt-{attempt}-node-{node}.log"
 
     def timeline(self, attempt: int, node: int) -> Path:
-        return self.root / "logs" / f"attempt-{attempt}-node-{node}.memory.jsonl"
+        return self.root / "facts" / f"attempt-{attempt}-node-{node}.memory.jsonl"
 
     def facts(self, attempt: int) -> Path:
         return self.root / "facts" / f"attempt-{attempt}.json"
@@ -81,7 +81,7 @@ class OutputFolder:
     def all_timelines(self) -> dict[int, list[tuple[int, Path]]]:
         """By attempt, each node's number and file."""
         found: dict[int, list[tuple[int, Path]]] = {}
-        for (attempt, node), path in _numbered(self.root / "logs", r"attempt-(\d+)-node-(\d+)\.memory\.jsonl"):
+        for (attempt, node), path in _numbered(self.root / "facts", r"attempt-(\d+)-node-(\d+)\.memory\.jsonl"):
             found.setdefault(attempt, []).append((node, path))
         return found
 

@@ -55,13 +55,13 @@ def admit(job: FineTuneJob, output: OutputFolder) -> FineTuneJob:
         job.status.start_time = None
     job.status.output_path = str(output.root)
     output.write_status(job.status)
-    replace_file(output.work / "job.json", job.model_copy(update={"status": Status()}).to_json(indent=2))
+    replace_file(output.stored_job, job.model_copy(update={"status": Status()}).to_json(indent=2))
     return job
 
 
 def _stored(output: OutputFolder) -> FineTuneJob | None:
     try:
-        job = FineTuneJob.model_validate_json((output.work / "job.json").read_bytes())
+        job = FineTuneJob.model_validate_json(output.stored_job.read_bytes())
         job.status = Status.model_validate_json(output.status.read_bytes())
     except FileNotFoundError:
         return None
