@@ -8,7 +8,7 @@ from support.faulty import FRAGMENTATION
 from tuneguard.api.records import Activity, SliceShape
 from tuneguard.api.status import Cause
 from tuneguard.recovery.decide import reopen
-from tuneguard.recovery.diagnosis import failure
+from tuneguard.recovery.diagnosis import Evidence, diagnose, failure
 from tuneguard.recovery.observation import Node, Obstacle
 from tuneguard_trainer.slicing import SliceLimits, plan_step
 
@@ -139,6 +139,17 @@ def test_half_an_hour_of_committed_progress_forgives_earlier_failures():
     for _ in range(5):
         story.end(failed("RuntimeError: a glitch", committed_seconds=1800))
     assert (story.status.phase, story.status.retries) == ("Recovering", 1)
+
+
+def test_a_job_that_commits_new_steps_outlives_any_number_of_failures_and_one_that_is_stuck_does_not():
+    story = Story(recovery={"maxAttempts": 2})
+    for step in range(10, 90, 10):
+        killed = diagnose(Evidence(heartbeat(step=step + 1, committed_step=step), exit_code=-9))
+        story.end(LOST_PEER.model_copy(update={"heartbeat": killed.heartbeat}) if step % 30 == 0 else killed)
+        assert (story.status.phase, story.status.retries) == ("Recovering", 1)
+    story.end(killed)
+    assert story.status.phase == "Failed"
+    assert "signal 9. One retry did not help." in story.status.message
 
 
 def test_preemption_spends_no_attempt_and_the_status_stays_bounded():

@@ -36,7 +36,9 @@ class GiveUp:
 def respond(case: Case, retries: int) -> Relaunch | GiveUp:
     """`retries` counts the failures in a row, before this one, that applied no new remedy."""
     cause, heartbeat = case.verdict.cause, case.verdict.heartbeat
-    if heartbeat and heartbeat.progress and heartbeat.progress.committed_seconds >= FORGIVEN_AFTER_SECONDS:
+    committed_seconds = heartbeat.progress.committed_seconds if heartbeat and heartbeat.progress else 0
+    # A job has only so many steps, so one that fails at the same place each time still comes to an end.
+    if case.got_further or committed_seconds >= FORGIVEN_AFTER_SECONDS:
         retries = 0
 
     if treatment := remedies.choose(case):
