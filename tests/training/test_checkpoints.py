@@ -76,6 +76,24 @@ def test_a_replaced_attempt_can_neither_commit_nor_prune(attempt, tmp_path):
     assert kept(tmp_path) == ["attempt-2/checkpoint-2", "attempt-2/checkpoint-3"]
 
 
+def test_what_a_killed_attempt_was_writing_is_removed_by_the_next(attempt, tmp_path):
+    save(begun(attempt(1)), 1)
+    unique = "0123456789abcdef" * 2
+    drafts = [
+        *(f"checkpoints/attempt-1/{name}" for name in ("checkpoint-2/weights", "export/model.safetensors", "rescue")),
+        *(f".tuneguard/{name}" for name in (f"volume-{unique}", "tokens/key-cut.arrow", f"reference/u/.{unique}.npy")),
+    ]
+    finished = [
+        "checkpoints/attempt-1/runs/a-script-wrote-this",
+        *(f".tuneguard/{name}" for name in ("tokens/key.json", "tokens/key-whole.arrow", f"reference/u/{unique}.npy")),
+    ]
+    for name in drafts + finished:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text('{"file": "key-whole.arrow"}')
+    assert attempt(2).take_over().manifest.step == 1
+    assert [name for name in drafts + finished if (tmp_path / name).exists()] == finished
+
+
 def test_a_later_attempt_outranks_a_higher_step(attempt):
     save(begun(attempt(1)), 50)
     save(begun(attempt(2)), 2)

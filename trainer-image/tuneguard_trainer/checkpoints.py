@@ -17,12 +17,12 @@ from tuneguard.api.base import BadInput, Record
 from tuneguard.api.job import FineTuneJob
 from tuneguard.api.output import OutputFolder
 from tuneguard_trainer.errors import Replaced
+from tuneguard_trainer.leftovers import MANIFEST, discard_drafts, discard_unfinished_saves
 from tuneguard_trainer.ranks import Ranks
 
 log = logging.getLogger("tuneguard")
 
 FORMAT_VERSION = 1
-MANIFEST = "manifest.json"
 
 
 class File(Record):
@@ -60,7 +60,7 @@ class Checkpoint:
 
 class CheckpointStore:
     def __init__(self, output: OutputFolder, job: FineTuneJob, ranks: Ranks) -> None:
-        self.folder = output.checkpoints / f"attempt-{job.status.attempt}"
+        self.folder = output.saves(job.status.attempt)
         self._output, self._job, self._ranks = output, job, ranks
         self._damaged: set[Path] = set()
         self.pinned: list[Path] = []
@@ -118,6 +118,7 @@ class CheckpointStore:
         self.require_ownership()
         committed = self._committed()  # only now: until the marker, an earlier attempt could still commit
         self._remove_all_but([each.folder for each in committed])
+        discard_drafts(self._output)
         return committed
 
     def _committed(self) -> list[Checkpoint]:
@@ -147,8 +148,10 @@ class CheckpointStore:
                 self.require_ownership()
                 (folder / MANIFEST).unlink(missing_ok=True)
                 shutil.rmtree(folder, ignore_errors=True)
-            if attempt != self.folder and not any(attempt.iterdir()):
-                attempt.rmdir()
+            if attempt != self.folder:
+                discard_unfinished_saves(attempt)
+                if not any(attempt.iterdir()):
+                    attempt.rmdir()
 
 
 def _read_manifest(path: Path) -> Manifest | None:

@@ -15,6 +15,7 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from tuneguard.api.output import OutputFolder
 from tuneguard_trainer.checkpoints import CheckpointStore
+from tuneguard_trainer.leftovers import EXPORT
 from tuneguard_trainer.ranks import Ranks
 from tuneguard_trainer.strategies import gathered, joined_on_host
 
@@ -36,7 +37,7 @@ def export_model(
     weights = _gather_on_leader(model, dtype, ranks, on_host)
 
     def publish(source: Any, target: Path, state: dict[str, torch.Tensor] | None) -> None:
-        staging = store.folder / "export"
+        staging = store.folder / EXPORT
         _save(source, state, dtype, staging)
         if trainer.processing_class is not None:
             trainer.processing_class.save_pretrained(staging)

@@ -31,6 +31,7 @@ from tuneguard.guard.mailbox import Mailbox
 from tuneguard.guard.verdict import judge
 from tuneguard_trainer.errors import as_evidence
 from tuneguard_trainer.facts import record_launch
+from tuneguard_trainer.leftovers import discard_unfinished_saves
 from tuneguard_trainer.lifeline import when_parent_ends
 
 POLL_SECONDS = 0.1
@@ -176,6 +177,14 @@ def _never_started(launch: Launch, error: Error) -> Exit:
     return Exit(codes={rank: 1})
 
 
+def _make_room(launch: Launch) -> None:
+    """No later attempt will remove the save that was cut short, and status.json has yet to be written."""
+    output = OutputFolder(launch.output)
+    with contextlib.suppress(OSError):
+        if output.belongs_to(launch.job):
+            discard_unfinished_saves(output.saves(launch.attempt.number))
+
+
 def main() -> int:
     stop = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: stop.set())
@@ -198,9 +207,10 @@ def main() -> int:
             ending = run_ranks(launch, transcript, stop)
         except BadInput as error:
             ending = _never_started(launch, as_evidence(error))
-    mailbox.post_exit(ending)
-
     verdict = judge(mailbox.heartbeats(), ending, script=launch.job.spec.is_script, hang=mailbox.hang())
+    if verdict.cause is Cause.DISK_FULL:
+        _make_room(launch)
+    mailbox.post_exit(ending)
     if launch.termination_log:  # in case the guard has failed, which must not fail the training
         launch.termination_log.write_text(verdict.termination_message(), encoding="utf-8")
     return 0 if verdict.cause is None else 1

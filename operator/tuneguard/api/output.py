@@ -65,6 +65,9 @@ class OutputFolder:
     def report(self) -> Path:
         return self.root / "report.html"
 
+    def saves(self, attempt: int) -> Path:
+        return self.checkpoints / f"attempt-{attempt}"
+
     def log(self, attempt: int, node: int) -> Path:
         return self.root / "logs" / f"attempt-{attempt}-node-{node}.log"
 

@@ -61,6 +61,6 @@ def _load(path: Path, rows: int) -> Table:
 
 def _save(path: Path, table: Table) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f"{uuid4().hex}.npy")
+    draft = path.with_name(f".{uuid4().hex}.npy")
     np.save(draft, table)
     shutil.move(draft, path)

@@ -10,6 +10,7 @@ from tuneguard.recovery.case import OUT_OF_MEMORY
 from tuneguard_trainer.callbacks import CheckpointCallback
 from tuneguard_trainer.checkpoints import CheckpointStore
 from tuneguard_trainer.errors import Stopped, as_evidence, drop_frames
+from tuneguard_trainer.leftovers import RESCUE
 from tuneguard_trainer.private import trainers as internals
 from tuneguard_trainer.ranks import Ranks
 from tuneguard_trainer.reporter import Reporter
@@ -65,7 +66,7 @@ class LastStep:
 
     def _commit_alone(self, trainer: Any, owes_evaluation: bool) -> None:
         """Several ranks may fail at once. One writes, and the others wait, since the first to exit ends them all."""
-        step, claim = trainer.state.global_step, self._store.folder / "rescue"
+        step, claim = trainer.state.global_step, self._store.folder / RESCUE
         self._store.folder.mkdir(parents=True, exist_ok=True)
         while True:
             try:
