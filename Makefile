@@ -4,10 +4,12 @@ VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' pyproject.toml)
 REGISTRY ?= localhost
 DEVICE ?= cuda
 ENGINE ?= docker
+SEED ?= 1
+FAULTS ?= 50
 # hack/testcluster installs helm and kubectl here, for a machine that has none.
 export PATH := $(PATH):$(or $(CLUSTER_TOOLS),/var/tmp/testcluster-tools)/bin
 
-.PHONY: setup demo test lint generate lock images push
+.PHONY: setup demo test chaos lint generate lock images push
 
 setup: .venv/installed
 
@@ -26,6 +28,9 @@ demo: setup
 # One worker takes the cluster tier, which mostly waits, while the other trains.
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup $(TESTS)
+
+chaos: setup
+	OMP_NUM_THREADS=1 $(BIN)/pytest tests/chaos --capture no --seed $(SEED) --faults $(FAULTS)
 
 lint: setup
 	$(BIN)/ruff check .
