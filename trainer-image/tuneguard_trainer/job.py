@@ -54,7 +54,7 @@ def run(launch: Launch, reporter: Reporter) -> None:
     origin = Origin(model=base.fingerprint, model_commit=base.named_commit, data=data.train.fingerprint)
     _require_same_origin(checkpoint, origin)
 
-    schedule = _schedule(spec, len(data.train), args.get("data_seed", args.get("seed", DEFAULT_SEED)))
+    schedule = schedule_for(spec, len(data.train), args.get("data_seed", args.get("seed", DEFAULT_SEED)))
     schedule.reshuffle = recipe.reshuffle
     first = checkpoint.manifest.step if checkpoint else 0
     reporter.heartbeat.progress = Progress(
@@ -116,7 +116,7 @@ def _set_classes(config: Any, classes: list[str], pad_token_id: int) -> None:
     config.pad_token_id = pad_token_id  # a decoder classifies at the last token before the padding
 
 
-def _schedule(spec: Spec, rows: int, seed: object) -> Schedule:
+def schedule_for(spec: Spec, rows: int, seed: object) -> Schedule:
     if not isinstance(seed, int) or not 0 <= seed < 2**32:
         raise BadInput(f"training.args: a seed is a whole number from 0 to {2**32 - 1}, not {seed!r}")
     schedule = Schedule(rows, spec.batch_size, seed if spec.dataset.shuffle else None)

@@ -17,7 +17,7 @@ from tuneguard_trainer.data.rows import Rows
 from tuneguard_trainer.data.schedule import Schedule
 from tuneguard_trainer.data.sources import Source
 from tuneguard_trainer.data.tokens import GOOD, IGNORED, Row, Tokens
-from tuneguard_trainer.job import DEFAULT_SEED, _schedule
+from tuneguard_trainer.job import DEFAULT_SEED, schedule_for
 from tuneguard_trainer.methods.rehearsal import MAX_PASSES, MAX_ROWS
 from tuneguard_trainer.methods.table import recipe_for
 from tuneguard_trainer.methods.worst_slices import worst_slices
@@ -131,7 +131,7 @@ def _obstacle(name: str, location: str, inputs: Path) -> str | None:
 
 
 def _of_data(spec: Spec, base: BaseModel, data: Data, args: dict[str, Any], on_gpu: bool) -> Workload:
-    schedule = _schedule(spec, len(data.train), args.get("data_seed", args.get("seed", DEFAULT_SEED)))
+    schedule = schedule_for(spec, len(data.train), args.get("data_seed", args.get("seed", DEFAULT_SEED)))
     schedule.reshuffle = recipe_for(spec, base).reshuffle
     horizon = max(len(schedule), min(MAX_PASSES * len(schedule), MAX_ROWS // schedule.batch_size))
     worst = _worst(spec, data.train, list(islice(schedule.steps_after(0), horizon)), on_gpu, training=True)
