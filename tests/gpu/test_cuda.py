@@ -82,6 +82,16 @@ def test_real_fragmentation_is_cured_by_expandable_segments(job):
     assert second["settings"] == first["settings"] | {"expandableSegments": True}
 
 
+def test_a_leak_on_the_gpu_is_restarted_before_it_runs_out(job):
+    rows = tiny.token_rows([faulty.TRIGGER_LENGTH] * 60)
+    tiny.write_rows(job.folder / "train.jsonl", rows)
+    leak = "KEPT.append(torch.ones(5 * 2**20, device='cuda')); time.sleep(0.1)"
+    model = faulty.remote(faulty.faulty_model(job.model, job.folder / "leaking", leak))
+    job.run(model=model, training={"batchSize": 1}, deviceMemoryLimit="1Gi")
+    assert (job.relaunches, job.recoveries, job.status["stepsLost"]) == ([("memory_leak", None)], [], 0)
+    assert_equals_float32_on_the_cpu(job, rows, 1)
+
+
 def test_the_guard_serves_the_figures_that_torch_gives(job):
     # The model stops at the start of a slice, just after the heartbeat, and writes down what torch says there.
     note, release = job.folder / "torch.json", job.folder / "release"
@@ -93,7 +103,6 @@ def test_the_guard_serves_the_figures_that_torch_gives(job):
         pathlib.Path({str(note)!r}).write_text(json.dumps({{
             "memory_allocated": torch.cuda.memory_allocated(),
             "memory_reserved": torch.cuda.memory_reserved(),
-            "memory_peak": torch.cuda.max_memory_allocated(),
             "device_memory_capacity": total,
         }}))
         while not pathlib.Path({str(release)!r}).exists():
@@ -118,8 +127,11 @@ def test_the_guard_serves_the_figures_that_torch_gives(job):
         release.touch()
         job.finish(process)
     print(expected, served)
-    for name in ("memory_allocated", "memory_reserved", "memory_peak"):
+    for name in ("memory_allocated", "memory_reserved"):
         assert served[f"tuneguard_{name}_bytes"] == pytest.approx(expected[name], abs=2 * 2**20), name
+    floor, step_peak = served["tuneguard_memory_floor_bytes"], served["tuneguard_memory_step_peak_bytes"]
+    assert floor == pytest.approx(expected["memory_allocated"], abs=2 * 2**20)
+    assert floor < step_peak <= served["tuneguard_memory_peak_bytes"] <= expected["memory_reserved"]
     assert served["tuneguard_memory_limit_bytes"] == 2 * 2**30
     # NVML counts the driver's own share of the card too.
     assert served["tuneguard_device_memory_capacity_bytes"] == pytest.approx(

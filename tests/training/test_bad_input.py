@@ -8,9 +8,9 @@ from types import SimpleNamespace
 import pytest
 from transformers import LlamaConfig, T5Config
 
-from support import tiny
+from support import faulty, tiny
 from support.jobs import manifest
-from support.local import free_port
+from support.local import TUNEGUARD, free_port
 from tuneguard.api.base import BadInput
 from tuneguard.api.records import LAUNCH_VARIABLE, Launch
 from tuneguard.api.validation import parse_job
@@ -102,3 +102,15 @@ def test_nodes_that_do_not_share_a_volume_stop_before_loading_anything(tmp_path)
     verdict = judge(mailbox.heartbeats(), mailbox.exit())
     assert verdict.cause == "user_error"
     assert verdict.detail.startswith("Rank 1 does not see what rank 0 writes")
+
+
+def test_a_token_that_the_training_prints_or_raises_is_in_no_log_status_or_report(job, monkeypatch):
+    secret = "only-plain-words"
+    monkeypatch.setenv("MIRROR_PASSWORD", secret)
+    tiny.write_rows(job.folder / "train.jsonl", tiny.token_rows([faulty.TRIGGER_LENGTH]))
+    fault = "print(it := os.environ['MIRROR_PASSWORD']); raise OSError(28, 'No space left on device for ' + it)"
+    job.finish(job.start(model=faulty.remote(faulty.faulty_model(job.model, job.folder / "chatty", fault))), expect=1)
+    assert ("device for [hidden]" in job.status["message"], "\n[hidden]\n" in job.logs) == (True, True)
+    monkeypatch.delenv("MIRROR_PASSWORD")
+    job.call([TUNEGUARD, "report", job.output])
+    assert not [path for path in job.output.rglob("*") if path.is_file() and secret.encode() in path.read_bytes()]

@@ -1,4 +1,4 @@
-"""A job that is told to stop, hangs or leaks, and then goes on."""
+"""A job that is told to stop or hangs, and then goes on."""
 
 import signal
 
@@ -89,20 +89,5 @@ def test_a_deadlock_is_noticed_and_every_rank_leaves_its_stack(job):
     assert "Every rank's stack is in logs/attempt-1-stacks. Resuming from step 4" in message
     waiting, stuck = ((job.output / f"logs/attempt-1-stacks/rank-{rank}.txt").read_text() for rank in (0, 1))
     assert (" in fault" in waiting, " in backward" in waiting, " in fault" in stuck) == (False, True, True)
-    before, expected = plain_trl(job.model, rows, 2)
-    assert_same_training(read_result(job.output), expected, before)
-
-
-def test_a_leak_is_answered_by_a_commit_and_a_restart_and_nothing_shrinks(job):
-    rows = tiny.token_rows([MARKED] * 80)
-    tiny.write_rows(job.folder / "train.jsonl", rows)
-    model = faulty.faulty_model(job.model, job.folder / "leaking", "KEPT.append(torch.ones(3 * 2**20))")
-    # Left alone, it would run out of memory at about step 38 of 40.
-    job.run(model=faulty.remote(model), training={"batchSize": 2}, deviceMemoryLimit="500Mi")
-
-    assert (job.relaunches, job.recoveries) == ([("memory_leak", None)], [])
-    first, second = job.status["attempts"]
-    assert "memory in use between steps grew by 12 MiB a step" in first["message"]
-    assert (second["settings"], job.status["stepsLost"], job.status["retries"]) == (first["settings"], 0, 0)
     before, expected = plain_trl(job.model, rows, 2)
     assert_same_training(read_result(job.output), expected, before)

@@ -23,7 +23,7 @@ def mirror_status(launch: Launch, node: Node) -> None:
 def _speaks_for_job(launch: Launch, verdict: Verdict | None) -> bool:
     if verdict is None or verdict.cause is None:
         return launch.node == 0
-    if launch.job.spec.command and verdict.cause is Cause.UNKNOWN:
+    if launch.job.spec.command and (verdict.cause is Cause.UNKNOWN or verdict.heartbeat is None):
         return False  # only the controller learns how a command exited
     if verdict.cause is Cause.PREEMPTED:
         return False  # the controller stops peers in the same way
