@@ -3,7 +3,7 @@ import os
 import pytest
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-pytest.register_assert_rewrite("support")
+pytest.register_assert_rewrite("support", "chaos")
 
 from support import tiny  # noqa: E402
 from support.local import LocalJob  # noqa: E402

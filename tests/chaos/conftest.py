@@ -1,8 +1,4 @@
-import pytest
-
-pytest.register_assert_rewrite("chaos")
-
-from cluster.conftest import cluster, installed, kubeconfig  # noqa: E402, F401
+from cluster.conftest import installed, kubeconfig  # noqa: F401
 
 
 def pytest_addoption(parser):

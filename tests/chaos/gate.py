@@ -9,6 +9,9 @@ from pathlib import Path
 import psutil
 import torch
 
+# More than the trainer's arguments take, so that it is the weights, the optimizer or the random state that is cut.
+HALT_BYTES = 8192
+
 
 class Keeper:
     def __init__(self, attempt, step, saving_rank):
@@ -51,15 +54,16 @@ class Keeper:
 
 
 class Halting:
-    """A file that stops after its first write."""
+    """A file that stops partway."""
 
     def __init__(self, file, hold):
         self.file, self.hold, self.flush = file, hold, file.flush
 
     def write(self, data):
         written = self.file.write(data)
-        self.flush()
-        self.hold()
+        if self.file.tell() >= HALT_BYTES:
+            self.flush()
+            self.hold()
         return written
 
 

@@ -10,7 +10,7 @@ from chaos.stage import MALFORMED
 from support.cluster import SYSTEM
 
 _FILES = re.compile(
-    r"status\.json|trainer_state\.json|model/[^.].*|facts/attempt-\d+\.json|logs/attempt-\d+-node-\d+\.[.\w]+"
+    r"status\.json|trainer_state\.json|model/[^.].*|(facts|logs)/attempt-[-.\w]+"
     r"|\.tuneguard/(owner|attempts/[-\w]+/\d+|tokens/\w+(-\w+\.arrow|\.json))"
 )
 

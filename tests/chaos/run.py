@@ -1,7 +1,9 @@
 """Throws a plan's faults one after another, lets the jobs end, and checks them."""
 
+import io
 import time
 from collections import Counter
+from contextlib import redirect_stderr, redirect_stdout
 
 from chaos import invariants
 from chaos.control_faults import ControlFaults
@@ -55,7 +57,8 @@ class Run:
         to_finish = [job for job in self.plan.gates if job != CRAMPED]
         for job in to_finish:
             self.jobs.open_gate(job, len(self.plan.gates[job]))
-        references = {job: plain_trl(self.stage.model, self.stage.rows[job], BATCH_SIZE) for job in to_finish}
+        with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+            references = {job: plain_trl(self.stage.model, self.stage.rows[job], BATCH_SIZE) for job in to_finish}
         self.control.settle()
         statuses = {job: self.cluster.finished(job.name) for job in to_finish}
         statuses[CRAMPED] = self.cluster.finished(CRAMPED.name, "Failed")
