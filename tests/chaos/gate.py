@@ -57,11 +57,12 @@ class Halting:
     """A file that stops partway."""
 
     def __init__(self, file, hold):
-        self.file, self.hold, self.flush = file, hold, file.flush
+        self.file, self.hold, self.flush, self.size = file, hold, file.flush, 0
 
     def write(self, data):
         written = self.file.write(data)
-        if self.file.tell() >= HALT_BYTES:
+        self.size += memoryview(data).nbytes
+        if self.size >= HALT_BYTES:
             self.flush()
             self.hold()
         return written

@@ -26,7 +26,7 @@ class JobFaults:
             guard = running_container(self._pod(fault), "guard")
             return guard and self.stage.on_node("send", guard, "SIGKILL")
 
-        self.stage.wait(kill, fault.job)
+        self.stage.wait(kill, fault.job, fault.attempt)
         return "its process is gone"
 
     def kill_rank(self, fault):
@@ -91,14 +91,14 @@ class JobFaults:
         return json.loads(self.cluster.kubectl("get", "pod", fault.pod, "--ignore-not-found", "-o", "json") or "{}")
 
     def _trainer(self, fault):
-        return self.stage.wait(lambda: running_container(self._pod(fault), "trainer"), fault.job)
+        return self.stage.wait(lambda: running_container(self._pod(fault), "trainer"), fault.job, fault.attempt)
 
     def _at_gate(self, fault):
         """What the fault's rank says of itself, once the attempt is held."""
         in_save = self.plan.gate(fault).saving_rank is not None
         ranks = [fault.rank, *([] if in_save else range(fault.job.ranks))]
         paths = [self.stage.gate_file(fault.job, f"held-{fault.attempt}-{rank}") for rank in ranks]
-        return self.stage.wait(lambda: self.stage.on_node("read_when_written", paths, 15), fault.job)[0]
+        return self.stage.wait(lambda: self.stage.on_node("read_when_written", paths, 15), fault.job, fault.attempt)[0]
 
     def _kill(self, fault, rank, resumes_from):
         assert self.stage.on_node("send", self._trainer(fault), "SIGKILL", rank["pid"]) == 1

@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 import random
 import tarfile
 from dataclasses import asdict
@@ -63,13 +64,14 @@ class Stage:
         program = ["python", "-S", "-c", (HERE / "on_node.py").read_text(), function, json.dumps(args)]
         return json.loads(self.cluster.kubectl("exec", HELPER, "--", *program, namespace=SYSTEM))
 
-    def wait(self, probe, job=None):
-        """Gives up at once if the job is over, since nothing more will happen to it."""
+    def wait(self, probe, job=None, attempt=math.inf):
+        """Gives up at once if the job or that attempt is over, since nothing more will happen to it."""
 
         def look():
             if not (found := probe()) and job:
                 status = self.cluster.status(job.name)
-                assert status.get("phase") not in ("Succeeded", "Failed"), json.dumps(status, indent=1)
+                over = status.get("phase") in ("Succeeded", "Failed") or status.get("attempt", 0) > attempt
+                assert not over, json.dumps(status, indent=1)
             return found
 
         return wait_for(look, PATIENCE_SECONDS, interval=1)
