@@ -806,18 +806,23 @@ spec:
                 format: date-time
                 type: string
                 description: When it succeeded or failed.
-              failedWith:
+              allowance:
                 properties:
                   limits:
-                    description: Its resources and recovery limits, each counted so that more is better.
+                    description: The deadline and the recovery limits that it failed under, each counted so that more is better.
+                    type: object
+                    additionalProperties:
+                      type: integer
+                  resources:
+                    description: Its pods' resources, with CPUs in thousandths.
                     type: object
                     additionalProperties:
                       type: integer
                   surroundings:
-                    description: A digest of its image, environment, volumes and placement.
+                    description: A digest of its pods' image, environment, volumes and placement.
                     type: string
                 type: object
-                description: What a failed job had. It goes on once it is given more.
+                description: What the last attempt was given. A failed job goes on once its spec gives more.
               conditions:
                 description: Conditions for `kubectl wait`.
                 items:

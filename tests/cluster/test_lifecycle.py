@@ -46,7 +46,7 @@ def test_a_suspended_job_loses_no_step_and_a_failed_one_goes_on_from_its_checkpo
     wait_for(lambda: "deletionTimestamp" in cluster.pods_of("patient")[0]["metadata"])
     cluster.shell('sleep 3; rm "$1"', f"{CLAIM}/at-the-gate")
     cluster.kubectl("wait", "ftj/patient", "--for=condition=Suspended", "--timeout=60s")
-    assert cluster.status("patient")["message"] == "Suspended. Step 4 is committed."
+    assert cluster.status("patient")["message"] == "Suspended. Step 3 is committed."
     wait_for(lambda: not cluster.live_pods("patient"), interval=1)
 
     cluster.edit("patient", suspend=False)
@@ -55,7 +55,7 @@ def test_a_suspended_job_loses_no_step_and_a_failed_one_goes_on_from_its_checkpo
     wait_for(lambda: cluster.status("patient")["attempt"] == 3)
     status = cluster.finished("patient")
 
-    assert ([each["resumedFromStep"] for each in status["attempts"]], status["stepsLost"]) == ([0, 4, 6], 0)
+    assert ([each["resumedFromStep"] for each in status["attempts"]], status["stepsLost"]) == ([0, 3, 6], 0)
     assert {"Suspended", "Resumed", "Failed", "Reopened"} <= {event["reason"] for event in cluster.events("patient")}
     before, expected = plain_trl(tiny_model, rows, 2)
     assert_same_training(read_result(cluster.output("patient")), expected, before)

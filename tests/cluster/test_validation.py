@@ -59,6 +59,7 @@ def test_only_fields_that_checkpoints_depend_on_are_fixed(cluster):
         {"training": {"args": {"seed": 2}}},
         {"distributed": {"strategy": "fsdp"}},
         {"storage": {"claimName": "other"}},
+        {"resources": {"limits": {"nvidia.com/gpu": 2}}},
     ]
     assert len(edits) == len(EDIT_RULES)
     for edit in edits:

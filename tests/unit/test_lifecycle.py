@@ -95,8 +95,30 @@ def test_a_partial_gang_says_so_gives_its_nodes_up_and_comes_back_without_spendi
     assert story.status.retries == 0
 
 
+def test_ranks_that_time_out_before_the_gang_does_give_way_too():
+    story = Story(distributed={"nodes": 2}, recovery={"maxAttempts": 1}, scheduleTimeoutSeconds=7200)
+    story.see(Node(verdict=failure(Cause.COLLECTIVE_TIMEOUT, "no peer came"), placed_at=NOW), after=1800)
+    assert (story.status.condition("Blocked").reason, story.status.attempt, story.status.retries) == (
+        "PartialGang",
+        2,
+        0,
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "goes_on"), [({"image": "mended"}, True), ({"recovery": {"maxAttempts": 9}}, False)]
+)
+def test_an_edit_that_came_too_late_for_the_last_attempt_gets_one_of_its_own(change, goes_on):
+    story = Story(recovery={"remedies": []}, ttlSecondsAfterFinished=0)
+    edit(story, **change)
+    assert story.end(failed(killed=True)).expired != goes_on
+    assert story.see().launch == goes_on
+
+
 def out_of_memory(**spec):
-    story = Story(**merged({"resources": {"limits": {"memory": "8Gi"}}, "recovery": {"remedies": []}}, spec))
+    story = Story(
+        **merged({"resources": {"limits": {"memory": "8Gi", "cpu": "500m"}}, "recovery": {"remedies": []}}, spec)
+    )
     story.end(failed(killed=True))
     assert story.status.phase == "Failed"
     return story
@@ -108,6 +130,7 @@ def out_of_memory(**spec):
         ({"resources": {"limits": {"memory": "9Gi"}}}, True),
         ({"resources": {"limits": {"memory": None}}}, True),
         ({"resources": {"limits": {"ephemeral-storage": "9Gi"}}}, True),
+        ({"resources": {"limits": {"cpu": "900m"}}}, True),
         ({"recovery": {"maxAttempts": 6}}, True),
         ({"recovery": {"maxMemory": "16Gi"}}, True),
         ({"recovery": {"remedies": ["reduceBatch"]}}, True),

@@ -11,6 +11,7 @@ from tuneguard.guard.drift import DriftWatch
 from tuneguard.guard.mailbox import Mailbox
 from tuneguard.guard.recorder import Thinner
 from tuneguard.guard.step_pipe import send_step
+from tuneguard_trainer.host_memory import HostMemory
 
 
 def sample(step, peak=100, rank=0):
@@ -77,3 +78,8 @@ def test_page_cache_is_not_held_memory(tmp_path):
     for name, text in files.items():
         (tmp_path / name).write_text(text)
     assert (read_cgroup(tmp_path).working_set, read_cgroup(tmp_path).held) == (920, 320)
+
+
+def test_a_kernel_that_tells_less_of_a_process_fails_no_training(monkeypatch):
+    monkeypatch.setattr("pathlib.Path.read_text", lambda _: "VmSize:\t9 kB\nVmRSS:\t2 kB\nVmData:\t4 kB\n")
+    assert HostMemory().usage() == (2048, 4096, 0, 2048)

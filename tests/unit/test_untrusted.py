@@ -11,6 +11,7 @@ from support.evidence import Story, failed, heartbeat
 from support.pods import CONFIG, ended, seen_pod
 from tuneguard.api.quantity import amount
 from tuneguard.api.records import Activity
+from tuneguard.api.redaction import secrets_of
 from tuneguard.api.spec import Remedy
 from tuneguard.api.status import Cause, InStepRecovery, Status
 from tuneguard.controller.observe import observe
@@ -124,3 +125,9 @@ def test_a_token_in_the_spec_stays_out_of_the_status():
     story = Story(env=[{"name": "WANDB_API_KEY", "value": "plain-words-only"}])
     report(story, failed("RuntimeError: plain-words-only was refused by https://me:pass@example.com/x"))
     assert "[hidden] was refused by https://[hidden]@example.com/x" in story.status.message
+
+
+def test_a_secret_of_several_lines_is_hidden_line_by_line_and_the_working_directory_is_none():
+    spec = Story(env=[{"name": "DEPLOY", "valueFrom": {"secretKeyRef": {"name": "mine", "key": "pem"}}}]).job.spec
+    secrets = secrets_of(spec, {"DEPLOY": "first line\nsecond line\n", "PWD": "/home/me/project"})
+    assert secrets.plainly("second line in /home/me/project\n") == "[hidden] in /home/me/project\n"

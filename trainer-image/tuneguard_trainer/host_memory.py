@@ -3,6 +3,7 @@
 import ctypes
 import resource
 import sys
+import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -35,6 +36,7 @@ class HostMemory:
         if self._mallinfo:
             self._mallinfo.restype = _Mallinfo
         self._untouched: int | None = None
+        self._retained, self._ask_again_at = 0, 0.0
 
     def retained(self) -> int:
         """Resident memory that malloc has gained, since the first call, without handing it out.
@@ -42,13 +44,18 @@ class HostMemory:
         That creeps up for a hundred steps in a healthy run. malloc counts its free pages whether they are resident or
         not, so they are taken from the data segment, which counts in the same way.
         """
-        if self._mallinfo is None:
-            return 0
-        free, usage = int(self._mallinfo().fordblks), self.usage()
+        if self._mallinfo is None or time.monotonic() < self._ask_again_at:
+            return self._retained
+        began = time.thread_time()
+        free = int(self._mallinfo().fordblks)
+        # It walks every free chunk, so a heap with very many is asked only for a hundredth of the time.
+        self._ask_again_at = time.monotonic() + 100 * (time.thread_time() - began - 0.001)
+        usage = self.usage()
         gap = usage.data - free - usage.resident
         if self._untouched is None:
             self._untouched = gap
-        return max(min(self._untouched - gap, free, MAX_RETAINED), 0)
+        self._retained = max(min(self._untouched - gap, free, MAX_RETAINED), 0)
+        return self._retained
 
     def usage(self) -> HostUsage:
         if sys.platform != "linux":
@@ -56,6 +63,7 @@ class HostMemory:
             return HostUsage(resident, resident, 0, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
         lines = (line.split() for line in Path("/proc/self/status").read_text().splitlines() if line.endswith(" kB"))
         sizes = {name.rstrip(":"): int(kibibytes) * 1024 for name, kibibytes, _ in lines}
+        sizes = dict.fromkeys(("VmHWM", "RssAnon", "VmData"), sizes.setdefault("VmRSS", 0)) | sizes  # gVisor has fewer
         self._peak = max(self._peak, sizes["VmHWM"])
         above = max(sizes["VmHWM"] - sizes["VmRSS"], 0) if self._can_forget else 0
         return HostUsage(sizes["RssAnon"], sizes["VmData"], above, self._peak)

@@ -32,12 +32,12 @@ Quantity = Annotated[
 ]
 
 
-def amount(quantity: int | str) -> int:
-    """The quantity in whole units (bytes, for memory), rounded up."""
+def amount(quantity: int | str, parts: int = 1) -> int:
+    """The quantity in whole units (bytes, for memory), or in these parts of a unit, rounded up."""
     match = re.fullmatch(_PATTERN, str(quantity))
     if match is None:
         raise ValueError(f"{quantity!r} is not a quantity")
-    return math.ceil(Decimal(match[1]) * _SCALES[match[2]])
+    return math.ceil(Decimal(match[1]) * _SCALES[match[2]] * parts)
 
 
 def readable(size: int) -> str:

@@ -45,7 +45,7 @@ def names_a_secret(name: str) -> bool:
 
 
 def secret_values(variables: Mapping[str, str]) -> Iterator[str]:
-    return (value for name, value in variables.items() if names_a_secret(name))
+    return (value for name, value in variables.items() if names_a_secret(name) and name != "PWD")
 
 
 def _looks_random(word: str) -> bool:
@@ -66,7 +66,9 @@ def _without_named_values(text: str) -> str:
 class Redactor:
     def __init__(self, known: Iterable[str] = ()) -> None:
         """`known` values are hidden wherever they stand."""
-        self._known = sorted({each for each in known if len(each) >= MIN_SECRET_LENGTH}, key=len, reverse=True)
+        # A log is read line by line, so it never shows a key of several lines whole.
+        parts = {part.strip() for each in known for part in (each, *each.splitlines())}
+        self._known = sorted((part for part in parts if len(part) >= MIN_SECRET_LENGTH), key=len, reverse=True)
 
     def plainly(self, text: str) -> str:
         """Hides only what is surely a credential, since a log or an error has to stay of use."""
@@ -91,4 +93,4 @@ def secrets_of(spec: Spec, environment: Mapping[str, str]) -> Redactor:
     options = {name: value for name, value in spec.training.args.items() if isinstance(value, str)}
     known = [*secret_values(environment), *secret_values(spec.plain_env), *secret_values(options)]
     known += [environment.get(each.name, "") for each in spec.env if "secretKeyRef" in (each.value_from or {})]
-    return Redactor(each.strip() for each in known)
+    return Redactor(known)

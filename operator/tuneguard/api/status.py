@@ -144,9 +144,11 @@ class Condition(Record):
 
 class Allowance(Record):
     limits: dict[str, int] = {}
-    """Its resources and recovery limits, each counted so that more is better."""
+    """The deadline and the recovery limits that it failed under, each counted so that more is better."""
+    resources: dict[str, int] = {}
+    """Its pods' resources, with CPUs in thousandths."""
     surroundings: str = ""
-    """A digest of its image, environment, volumes and placement."""
+    """A digest of its pods' image, environment, volumes and placement."""
 
 
 class Status(Record):
@@ -160,8 +162,8 @@ class Status(Record):
     """When the job was started, or last resumed."""
     completion_time: datetime | None = None
     """When it succeeded or failed."""
-    failed_with: Allowance | None = None
-    """What a failed job had. It goes on once it is given more."""
+    allowance: Allowance | None = None
+    """What the last attempt was given. A failed job goes on once its spec gives more."""
     conditions: list[Condition] = []
     """Conditions for `kubectl wait`."""
     step: int = 0

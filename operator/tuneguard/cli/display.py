@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from tuneguard.api.status import Status
-from tuneguard.recovery.decide import Decision
+from tuneguard.recovery.decision import Decision
 
 LINE_SECONDS = 10
 

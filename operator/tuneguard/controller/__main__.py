@@ -23,6 +23,7 @@ from tuneguard.controller.pod_view import Pod
 from tuneguard.controller.progress import poll_guards
 from tuneguard.controller.queue import Urgency, WorkQueue
 from tuneguard.controller.reconcile import Reconciler
+from tuneguard.controller.resync import resync
 from tuneguard.guard.server import every_address
 
 METRICS_PORT, HEALTH_PORT = 9400, 8080
@@ -76,9 +77,10 @@ async def main() -> None:
     metrics = Metrics(cache)
     start_http_server(METRICS_PORT, every_address(), registry=metrics.registry)
     async with ApiClient(configuration) as api, asyncio.TaskGroup() as tasks:
-        queue = WorkQueue(Reconciler(Client(api), config, cache, metrics).reconcile)
+        client = Client(api)
+        queue = WorkQueue(Reconciler(client, config, cache, metrics).reconcile)
         polls = poll_guards(cache, lambda key: queue.add(key, Urgency.ROUTINE))
-        helpers = [tasks.create_task(queue.run()), tasks.create_task(polls)]
+        helpers = [*map(tasks.create_task, [queue.run(), polls, resync(client, cache, config.namespaces, queue.add)])]
         await kopf.operator(
             registry=_watches(cache, queue),
             settings=_settings(),

@@ -10,6 +10,9 @@ from tuneguard.api.spec import KubernetesObject
 from tuneguard.api.status import Status
 
 TIMEOUT_SECONDS = 20
+PAGE = 250
+_METADATA_ONLY = {"Accept": "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"}
+_MERGE_PATCH = {"Content-Type": "application/merge-patch+json"}
 _ROOTS = {PLURAL: f"/apis/{API_VERSION}", "networkpolicies": "/apis/networking.k8s.io/v1"}
 
 
@@ -20,7 +23,7 @@ class Refused(Exception):
 
 
 def _path(namespace: str, plural: str, *rest: str) -> str:
-    return "/".join([_ROOTS.get(plural, "/api/v1"), "namespaces", namespace, plural, *rest])
+    return "/".join([_ROOTS.get(plural, "/api/v1"), *(["namespaces", namespace] if namespace else []), plural, *rest])
 
 
 class Client:
@@ -34,6 +37,16 @@ class Client:
         found = await self._call("GET", _path(namespace, plural), query={"labelSelector": selector})
         return list(found["items"]) if found else []
 
+    async def uids(self, namespace: str, plural: str, selector: str = "") -> set[str]:
+        """With no namespace, those of all."""
+        found, query = set(), {"labelSelector": selector, "limit": str(PAGE), "continue": ""}
+        while page := await self._call("GET", _path(namespace, plural), query=query, headers=_METADATA_ONLY):
+            found |= {each["metadata"]["uid"] for each in page["items"] or []}
+            query["continue"] = page["metadata"].get("continue", "")
+            if not query["continue"]:
+                break
+        return found
+
     async def create(self, namespace: str, plural: str, body: KubernetesObject) -> KubernetesObject | None:
         """None if the name is taken."""
         strict = {"fieldValidation": "Strict"}  # a misspelt field of a user's volume must not vanish
@@ -46,7 +59,7 @@ class Client:
     async def patch_pod(self, namespace: str, name: str, uid: str, patch: KubernetesObject) -> None:
         """Does nothing if the name has passed to another pod, since a uid cannot be changed."""
         body = patch | {"metadata": patch["metadata"] | {"uid": uid}}
-        await self._call("PATCH", _path(namespace, "pods", name), body, tolerate=(404, 409))
+        await self._call("PATCH", _path(namespace, "pods", name), body, tolerate=(404, 409), headers=_MERGE_PATCH)
 
     async def delete_job(self, job: Metadata) -> None:
         """Refused if the job has changed since it was read: it may have been given more time."""
@@ -67,12 +80,13 @@ class Client:
         body: object = None,
         query: dict[str, str] | None = None,
         tolerate: tuple[int, ...] = (),
+        headers: dict[str, str] | None = None,
     ) -> KubernetesObject | None:
         request = await self._api.param_serialize(
             method,
             path,
             query_params=list((query or {}).items()),
-            header_params={"Content-Type": "application/merge-patch+json"} if method == "PATCH" else None,
+            header_params=dict(headers or {}),
             body=body,
             auth_settings=["BearerToken"],
         )

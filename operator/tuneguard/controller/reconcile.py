@@ -144,7 +144,7 @@ class Reconciler:
                 raise  # a job that has begun is not failed for an edit: it goes on once that is undone
             problems = [f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()[:5]]
         if not status.finished:
-            status.phase, status.last_cause, status.failed_with = Phase.FAILED, Cause.USER_ERROR, Allowance()
+            status.phase, status.last_cause, status.allowance = Phase.FAILED, Cause.USER_ERROR, Allowance()
             status.message = "; ".join(problem[:MAX_PROBLEM_LENGTH] for problem in problems)
             derive_conditions(status, datetime.now(UTC))
             await self.client.write_status(Metadata.model_validate(body["metadata"]), status)

@@ -45,8 +45,8 @@ class DriftWatch:
 
     def _advise(self) -> None:
         for rank in self.outlook.ranks:
-            advice, earlier = self.outlook.advice(rank), self._advised.get(rank, Advice())
-            if advice.leak and not earlier.leak:
+            advice, earlier = self.outlook.advice(rank), self._advised.get(rank)
+            if advice.leak and not (earlier and earlier.leak):
                 log.info("Rank %d: %s", rank, advice.leak)
             if advice != earlier:
                 try:

@@ -9,12 +9,11 @@ from tuneguard.api.spec import Spec
 from tuneguard.api.status import Cause, Phase
 from tuneguard.recovery import gang, ledger, lifecycle, sentences
 from tuneguard.recovery.case import Case
-from tuneguard.recovery.decision import Decision as Decision
-from tuneguard.recovery.decision import Notice as Notice
+from tuneguard.recovery.decision import Decision, Notice
 from tuneguard.recovery.diagnosis import failure, root_cause
 from tuneguard.recovery.failure_policy import GiveUp, respond
 from tuneguard.recovery.leak import blame_leak
-from tuneguard.recovery.lifecycle import reopen as reopen
+from tuneguard.recovery.lifecycle import reopen as reopen  # for those who import it from here
 from tuneguard.recovery.observation import Observation, Obstacle
 from tuneguard.recovery.remedies import first_settings
 
@@ -30,6 +29,8 @@ def decide(job: FineTuneJob, seen: Observation, now: datetime) -> Decision:
     if not decision.status.finished:
         _go_on(job, decision, seen, now)
         ledger.derive_conditions(decision.status, now)
+    if decision.launch:
+        decision.status.allowance = lifecycle.at_launch(job.spec)
     if decision.status.finished:
         lifecycle.after_the_end(job.spec, decision, now)
     elif (deadline := lifecycle.deadline(job.spec, decision.status)) and now < deadline:
@@ -79,6 +80,8 @@ def _follow_attempt(job: FineTuneJob, decision: Decision, seen: Observation, now
     if halting:
         if verdicts:
             _end_on_request(spec, decision, root_cause(verdicts), now)
+    elif verdicts and root_cause(verdicts).cause is Cause.COLLECTIVE_TIMEOUT and gang.gives_way_at(spec, seen):
+        _give_way(job, decision, f"{gang.shortfall(spec, seen)} They have waited for the others in vain.", now)
     elif verdicts:
         _weigh_verdicts(spec, decision, seen, verdicts, now)
     elif seen.obstacle:
@@ -165,7 +168,7 @@ def _carry_on(spec: Spec, decision: Decision, seen: Observation, now: datetime) 
 def _face_obstacle(job: FineTuneJob, decision: Decision, seen: Observation, obstacle: Obstacle, now: datetime) -> None:
     spec, status, message = job.spec, decision.status, obstacle.message
     if gives_way_at := gang.gives_way_at(spec, seen):
-        message = f"Only {len(gang.placed(seen))} of {spec.distributed.nodes} pods have a node. {message}"
+        message = f"{gang.shortfall(spec, seen)} {message}"
     ledger.set_condition(status, "Blocked", True, obstacle.reason, message, now)
     blocked = status.condition("Blocked")
     if blocked and obstacle.patience is not None:

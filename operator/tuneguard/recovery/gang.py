@@ -8,13 +8,17 @@ from tuneguard.api.spec import Spec
 from tuneguard.recovery.observation import Observation
 
 
-def placed(seen: Observation) -> list[datetime]:
+def _placed(seen: Observation) -> list[datetime]:
     return [node.placed_at for node in seen.nodes.values() if node.placed_at]
+
+
+def shortfall(spec: Spec, seen: Observation) -> str:
+    return f"Only {len(_placed(seen))} of {spec.distributed.nodes} pods have a node."
 
 
 def gives_way_at(spec: Spec, seen: Observation) -> datetime | None:
     """None unless the gang is partial. Each pod that finds a node starts the wait anew."""
-    times = placed(seen)
+    times = _placed(seen)
     if not 0 < len(times) < spec.distributed.nodes:
         return None
     return max(times) + timedelta(seconds=spec.schedule_timeout_seconds)

@@ -57,32 +57,43 @@ def halt(spec: Spec, decision: Decision, now: datetime) -> None:
     ledger.unblock(status, now)
 
 
-def allowance(spec: Spec) -> Allowance:
-    recovery, resources = spec.recovery, spec.resources
-    limits = {
-        **{f"limits.{name}": amount(size) for name, size in resources.limits.items()},
-        **{f"requests.{name}": amount(size) for name, size in resources.requests.items()},
+def _limits(spec: Spec) -> dict[str, int]:
+    """These hold from the moment that they are edited."""
+    recovery = spec.recovery
+    return {
         **{f"remedies.{remedy}": 1 for remedy in recovery.remedies},
-        "limits.memory": amount(resources.limits.get("memory", UNLIMITED)),
-        "deviceMemoryLimit": amount(spec.device_memory_limit or UNLIMITED),
         "activeDeadlineSeconds": spec.active_deadline_seconds or UNLIMITED,
-        "maxMemory": amount(recovery.max_memory or 0),
+        "maxMemory": min(amount(recovery.max_memory or 0), UNLIMITED),
         "maxAttempts": recovery.max_attempts,
-        "hangSeconds": recovery.hang_seconds or 0,
         "minLength": -(recovery.min_length or UNLIMITED),
+    }
+
+
+def at_launch(spec: Spec) -> Allowance:
+    """An edit that comes after this reaches no pod of the attempt, so it still counts once that has failed."""
+    limits, requests = {"memory": UNLIMITED} | spec.resources.limits, spec.resources.requests
+    sizes = {
+        **{f"limits.{name}": size for name, size in limits.items()},
+        **{f"requests.{name}": size for name, size in requests.items()},
+        "deviceMemoryLimit": spec.device_memory_limit or UNLIMITED,
+        "hangSeconds": spec.recovery.hang_seconds or 0,
     }
     # Without the defaults, so that a release that adds a field does not wake every failed job.
     surroundings = spec.model_dump(mode="json", include=_SURROUNDINGS, exclude_defaults=True)
-    digest = hashlib.sha256(json.dumps(surroundings, sort_keys=True).encode()).hexdigest()[:16]
-    return Allowance(limits={name: min(size, UNLIMITED) for name, size in limits.items()}, surroundings=digest)
+    return Allowance(
+        resources={
+            name: min(amount(size, 1000 if name.endswith(".cpu") else 1), UNLIMITED) for name, size in sizes.items()
+        },
+        surroundings=hashlib.sha256(json.dumps(surroundings, sort_keys=True).encode()).hexdigest()[:16],
+    )
 
 
-def _is_given_more(job: FineTuneJob) -> bool:
-    before, now = job.status.failed_with, allowance(job.spec)
-    if before is None:
+def _is_given_more(spec: Spec, status: Status) -> bool:
+    if status.phase is not Phase.FAILED or status.allowance is None:
         return False
-    raised = any(size > before.limits.get(name, 0) for name, size in now.limits.items())
-    return raised or now.surroundings != before.surroundings
+    had, now = status.allowance.limits | status.allowance.resources, at_launch(spec)
+    raised = any(size > had.get(name, 0) for name, size in (_limits(spec) | now.resources).items())
+    return raised or now.surroundings != status.allowance.surroundings
 
 
 def reopen(job: FineTuneJob) -> Status:
@@ -92,12 +103,12 @@ def reopen(job: FineTuneJob) -> Status:
         fruitful = [each for each in status.attempts if (each.committed_step or 0) > (each.resumed_from_step or 0)]
         ledger.add_attempt(status, (fruitful[-1] if fruitful else status.attempts[0]).settings)
     status.phase, status.message, status.retries = Phase.PENDING, "Starting again.", 0
-    status.reason = status.start_time = status.completion_time = status.failed_with = None
+    status.reason = status.start_time = status.completion_time = status.allowance = None
     return status
 
 
 def reopen_if_given_more(job: FineTuneJob) -> Decision:
-    if job.status.phase is not Phase.FAILED or not _is_given_more(job):
+    if not _is_given_more(job.spec, job.status):
         return Decision(job.status.model_copy(deep=True))
     status = reopen(job)
     return Decision(status, [Notice(status.attempt, "Reopened", "The spec has changed, so the failed job goes on.")])
@@ -109,7 +120,10 @@ def after_the_end(spec: Spec, decision: Decision, now: datetime) -> None:
         ended = status.condition("Succeeded" if status.phase is Phase.SUCCEEDED else "Failed")
         status.completion_time = ended.last_transition_time if ended else now.replace(microsecond=0)
     if status.phase is Phase.FAILED:
-        status.failed_with = allowance(spec)
-    if spec.ttl_seconds_after_finished is not None:
+        status.allowance = status.allowance or at_launch(spec)
+        status.allowance.limits = _limits(spec)
+    if _is_given_more(spec, status):
+        decision.wake_at = now
+    elif spec.ttl_seconds_after_finished is not None:
         expiry = status.completion_time + timedelta(seconds=spec.ttl_seconds_after_finished)
         decision.expired, decision.wake_at = now >= expiry, expiry if now < expiry else None
