@@ -12,6 +12,8 @@ from statistics import median
 from typing import NamedTuple
 
 PARTS = 4
+# Libraries' caches, such as FSDP's for each new shape, fill slowly and by a few megabytes.
+LEAST_RISE = 16 * 2**20
 STRIDES = [4**power for power in range(10)]
 
 
@@ -77,7 +79,8 @@ def _steady_rise(points: Sequence[Point], window: Window) -> Rise | None:
     slopes = [(later.floor - each.floor) / (later.step - each.step) for each, later in combinations(rising, 2)]
     per_step = max(median(slopes), rise / (recent[-1].step - first.step) / 2)
     pace = (recent[-1].time - first.time) / (recent[-1].step - first.step)
-    return Rise(first, recent[-1].floor - first.floor, per_step, max(pace, 1e-6), window.share)
+    steady = min(recent[-1].floor - first.floor, per_step * (recent[-1].step - first.step))  # less a jump at the end
+    return Rise(first, int(steady), per_step, max(pace, 1e-6), window.share)
 
 
 class Floor:
@@ -108,7 +111,8 @@ class Floor:
             rise
             for found in self._rises.values()
             for rise in found
-            if min(rise.size, point.floor - rise.start.floor) >= rise.least_share * headroom(rise.start)
+            if min(rise.size, point.floor - rise.start.floor)
+            >= max(rise.least_share * headroom(rise.start), LEAST_RISE)
         ]
         if not rises:
             self._began = None
