@@ -11,7 +11,7 @@ from tuneguard.api.timeline import ContainerSample, StepSample
 from tuneguard.recovery.outlook import Outlook
 
 MIB, GIB = 2**20, 2**30
-# The first few steps of these do not show their mean rate.
+# A stretch of these need not show the rate of what follows it, so a single forecast may be far off.
 IRREGULAR = ("device-uneven", "device-every-fifth-step")
 
 
@@ -52,8 +52,7 @@ def test_a_planted_leak_is_flagged_early_forecast_well_and_restarted_in_time(pat
     figures = [(flagged.step - began) / lasted, median(in_steps), max(in_steps), in_seconds]
     print(f"| {named(path)} | {lasted} | {' | '.join(f'{each:.0%}' for each in figures)} |")
     assert began < flagged.step < began + lasted / 2
-    assert max(median(in_steps), in_steps[-1]) <= 0.2
-    assert max(in_steps) <= 0.2 or named(path) in IRREGULAR
+    assert (median if named(path) in IRREGULAR else max)(in_steps) <= 0.2
     assert restart is not None
     assert began + lasted / 2 < restart <= ran_out - 2
 

@@ -1,5 +1,8 @@
+
 import json
 import os
+import signal
+import time
 
 import torch
 from transformers import LlamaForCausalLM
@@ -11,10 +14,12 @@ KEPT = []
 
 def fault(module, args):
     if args[0].shape[1] >= 100:
+
         if args[0].numel() > 300:
             torch.empty(2**60, dtype=torch.uint8)
         if FIRST and args[0].shape[1] == 120:
             raise OSError(28, "No space left on device")
+
 
 
 class Faulty(LlamaForCausalLM):
