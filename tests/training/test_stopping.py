@@ -91,3 +91,11 @@ def test_a_deadlock_is_noticed_and_every_rank_leaves_its_stack(job):
     assert (" in fault" in waiting, " in backward" in waiting, " in fault" in stuck) == (False, True, True)
     before, expected = plain_trl(job.model, rows, 2)
     assert_same_training(read_result(job.output), expected, before)
+
+
+def test_a_local_run_commits_and_fails_at_its_deadline_and_ignores_suspend(job):
+    tiny.write_rows(job.folder / "train.jsonl", tiny.token_rows([SHORT] * 4))
+    job.run(expect=1, training={"batchSize": 2, "maxSteps": 10**6}, activeDeadlineSeconds=4, suspend=True)
+    (attempt,) = job.status["attempts"]
+    assert (job.status["reason"], attempt.get("committedStep", 0)) == ("DeadlineExceeded", job.status["step"])
+    assert attempt["message"].startswith("Stopped at the deadline")

@@ -1,5 +1,8 @@
 """What goes into a pod, and what is read from one, where the test cluster cannot show it."""
 
+import json
+from pathlib import Path
+
 import pytest
 
 from support.evidence import NOW, Story, cuda_oom, failed, heartbeat, succeeded
@@ -149,3 +152,11 @@ def test_a_jobs_labels_cannot_pass_its_pods_off_as_anothers():
 @pytest.mark.parametrize("change", [{"name": "job-1-0-debug"}, {"labels": {"tuneguard.dev/attempt": "x"}}])
 def test_a_copy_of_a_pod_is_not_taken_for_one_of_the_jobs(change):
     assert seen_pod(Story().job, metadata=change) is None
+
+
+def test_a_pod_is_told_nothing_that_the_first_releases_trainer_would_refuse():
+    story = Story(envFrom=[{"secretRef": {"name": "mine"}}], activeDeadlineSeconds=60, labels={"team": "a"})
+    told = json.loads(environment(containers(story)[0])["TUNEGUARD_LAUNCH"])["job"]
+    known = json.loads((Path(__file__).parents[1] / "stored/0.1.0/.tuneguard/job.json").read_text())["spec"]
+    assert told["spec"].keys() == known.keys()
+    assert "Suspended" not in [condition["type"] for condition in told["status"]["conditions"]]
