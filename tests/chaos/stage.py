@@ -127,7 +127,7 @@ class Stage:
             training={"batchSize": BATCH_SIZE, "saveSteps": SAVE_STEPS},
             distributed={"strategy": job.strategy, "nodes": job.nodes, "processesPerNode": job.ranks_per_node},
             storage={"claimName": SMALL if job == CRAMPED else CLAIM},
-            recovery={"hangSeconds": 86_400},  # a wait at a gate is no hang
+            recovery={"hangSeconds": 86_400, "maxAttempts": 1000},  # a wait at a gate is no hang
             env=[{"name": name, "value": value} for name, value in variables.items()],
             volumes=[{"name": "chaos", "persistentVolumeClaim": {"claimName": INPUTS}}],
             volumeMounts=[{"name": "chaos", "mountPath": "/chaos"}],

@@ -141,15 +141,15 @@ def test_half_an_hour_of_committed_progress_forgives_earlier_failures():
     assert (story.status.phase, story.status.retries) == ("Recovering", 1)
 
 
-def test_a_job_that_commits_new_steps_outlives_any_number_of_failures_and_one_that_is_stuck_does_not():
-    story = Story(recovery={"maxAttempts": 2})
-    for step in range(10, 90, 10):
-        killed = diagnose(Evidence(heartbeat(step=step + 1, committed_step=step), exit_code=-9))
-        story.end(LOST_PEER.model_copy(update={"heartbeat": killed.heartbeat}) if step % 30 == 0 else killed)
-        assert (story.status.phase, story.status.retries) == ("Recovering", 1)
-    story.end(killed)
-    assert story.status.phase == "Failed"
-    assert "signal 9. One retry did not help." in story.status.message
+@pytest.mark.parametrize(
+    ("steps", "why"), [((10, 20, 20), "signal 9. One retry did not help."), ((10, 20, 30, 40), "recovery.maxAttempts")]
+)
+def test_an_unknown_failure_after_new_steps_is_retried_at_once_but_only_up_to_max_attempts(steps, why):
+    story = Story(recovery={"maxAttempts": 4})
+    for step in steps:
+        assert story.status.attempt == 1 or "in 5 s" in story.status.message
+        story.end(diagnose(Evidence(heartbeat(step=step + 1, committed_step=step), exit_code=-9)))
+    assert (story.status.phase, why in story.status.message) == ("Failed", True)
 
 
 def test_preemption_spends_no_attempt_and_the_status_stays_bounded():

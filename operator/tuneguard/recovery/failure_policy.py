@@ -36,9 +36,7 @@ class GiveUp:
 def respond(case: Case, retries: int) -> Relaunch | GiveUp:
     """`retries` counts the failures in a row, before this one, that applied no new remedy."""
     cause, heartbeat = case.verdict.cause, case.verdict.heartbeat
-    committed_seconds = heartbeat.progress.committed_seconds if heartbeat and heartbeat.progress else 0
-    # A job has only so many steps, so one that fails at the same place each time still comes to an end.
-    if case.got_further or committed_seconds >= FORGIVEN_AFTER_SECONDS:
+    if heartbeat and heartbeat.progress and heartbeat.progress.committed_seconds >= FORGIVEN_AFTER_SECONDS:
         retries = 0
 
     if treatment := remedies.choose(case):
@@ -75,11 +73,12 @@ def _update_has_fitted(case: Case) -> bool:
 
 def _retry(case: Case, retries: int) -> Relaunch | GiveUp:
     cause = case.verdict.cause
-    if cause is Cause.UNKNOWN and retries and case.previous and case.previous.cause is Cause.UNKNOWN:
+    in_vain = 0 if case.got_further else retries  # after a new checkpoint, this is another failure than the last
+    if cause is Cause.UNKNOWN and in_vain and case.previous and case.previous.cause is Cause.UNKNOWN:
         return GiveUp("One retry did not help. The output folder has the whole log, under logs/.")
     if retries + 1 >= case.spec.recovery.max_attempts:
         return GiveUp(f"The job has reached recovery.maxAttempts: {retries + 1} in a row failed with no remedy.")
-    delay = min(FIRST_BACKOFF_SECONDS * 2**retries, MAX_BACKOFF_SECONDS)
+    delay = min(FIRST_BACKOFF_SECONDS * 2**in_vain, MAX_BACKOFF_SECONDS)
     settings, phrase = case.settings, f"in {delay} s {_SAME}"
     if case.host and cause in (Cause.GPU_OOM_FOREIGN, Cause.HARDWARE):
         avoided = [*(name for name in settings.avoid_nodes or [] if name != case.host), case.host]
