@@ -1,5 +1,6 @@
 from itertools import chain
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
