@@ -20,6 +20,8 @@ from benchmarks.scale.cluster import installed
 from benchmarks.scale.fleet import Note, fleet, many_attempts
 from benchmarks.scale.real_pods import guard_cost, relaunches
 
+from tuneguard.controller.resync import RESYNC_SECONDS
+
 
 class Part(StrEnum):
     RELAUNCH = "relaunch"
@@ -32,7 +34,8 @@ def main(
     kubeconfig: Annotated[Path, typer.Option(exists=True, dir_okay=False, help="That of hack/testcluster.")],
     part: Annotated[list[Part], typer.Option(help="May be repeated.")] = list(Part),  # noqa: B006
     jobs: Annotated[list[int], typer.Option(min=4, help="The size of a fleet. May be repeated.")] = [100, 1000],  # noqa: B006
-    seconds: Annotated[int, typer.Option(min=1, help="How long a CPU figure is taken over.")] = 60,
+    seconds: Annotated[int, typer.Option(min=1, help="How long training jobs are measured.")] = 60,
+    idle_seconds: Annotated[int, typer.Option(min=1, help="How long an idle controller is.")] = RESYNC_SECONDS,
     attempts: Annotated[int, typer.Option(min=1, help="Attempts of the one job.")] = 500,
     samples: Annotated[int, typer.Option(min=1, help="Real failures of each kind.")] = 5,
     registry: str = "localhost",
@@ -62,7 +65,7 @@ def main(
             if Part.ATTEMPTS in part:
                 await many_attempts(site, attempts, section("One job, with stand-in pods"))
             for count in jobs if Part.FLEET in part else ():
-                await fleet(site, count, seconds, section(f"{count:,} jobs, with stand-in pods"))
+                await fleet(site, count, seconds, idle_seconds, section(f"{count:,} jobs, with stand-in pods"))
 
     try:
         asyncio.run(measure())

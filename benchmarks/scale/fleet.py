@@ -82,7 +82,7 @@ async def _restart(site: Site, pods: StandIns, jobs: list[str], victims: list[st
     return controller
 
 
-async def fleet(site: Site, count: int, seconds: float, note: Note) -> None:
+async def fleet(site: Site, count: int, seconds: float, idle_seconds: float, note: Note) -> None:
     jobs = [f"job-{index}" for index in range(count)]
     shuffled = random.Random(0).sample(jobs, count)
     victims, missed = shuffled[: min(FAILURES, count // 2)], shuffled[-min(FAILURES_WHILE_DOWN, count // 2) :]
@@ -91,16 +91,16 @@ async def fleet(site: Site, count: int, seconds: float, note: Note) -> None:
     note("memory, no jobs (MiB)", first.meter.resident())
     async with site.namespace() as space:
         await _launch(space, first, jobs, note)
-        await _idle(first, "unscheduled", seconds, note)
+        await _idle(first, "unscheduled", idle_seconds, note)
         async with stand_ins(space, site.operator_image) as pods:
             await _all(space, jobs, "report a step", lambda status: status.get("step"))
-            await _train(pods, first, jobs, victims, seconds * 2 / 3, note)
+            await _train(pods, first, jobs, victims, seconds, note)
             note("memory, peak before the restart (MiB)", first.meter.peak())
             second = await _restart(site, pods, jobs, missed, note)
             await _all(space, jobs, "train", lambda status: status["phase"] == "Running")
             await for_each(map(pods.pod_of, jobs), pods.succeed)
             await _all(space, jobs, "succeed", lambda status: status["phase"] == "Succeeded")
-            await _idle(second, "finished", seconds, note)
+            await _idle(second, "finished", idle_seconds, note)
             note("memory, peak after the restart (MiB)", second.meter.peak())
         if (attempts := sum(space.jobs[job]["attempt"] for job in jobs)) != count + len(victims) + len(missed):
             raise Broken(f"{count} jobs with {len(victims) + len(missed)} failures took {attempts} attempts")

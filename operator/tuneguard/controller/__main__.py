@@ -55,10 +55,21 @@ def _watches(cache: Cache, queue: WorkQueue) -> kopf.OperatorRegistry:
     return registry
 
 
+class _NoDiffs(kopf.AnnotationsDiffBaseStorage):
+    """kopf would copy each object in depth, several times an event, for handlers of a kind that is not used here."""
+
+    def build(self, **_: Any) -> kopf.BodyEssence:
+        return {}
+
+
 def _settings() -> kopf.OperatorSettings:
     settings = kopf.OperatorSettings()
     settings.posting.enabled = False
     settings.scanning.disabled = True
+    settings.persistence.diffbase_storage = _NoDiffs()
+    # Either would hold every pod's whole body at once: the first list, and the workers that wait for a next event.
+    settings.watching.chunk_size = 100
+    settings.queueing.idle_timeout = 0.1
     labels = [names.JOB_LABEL, names.UID_LABEL, names.ATTEMPT_LABEL, names.NODE_LABEL]
     settings.watching.label_selectors["v1", "pods"] = ",".join(labels)
     # Without timeouts, a dead connection stalls a watch.
@@ -73,6 +84,7 @@ async def main() -> None:
     logging.getLogger("tuneguard").setLevel(logging.INFO)
     configuration = Configuration()
     load_incluster_config(configuration)
+    configuration.client_session_kwargs = {"trust_env": False}  # or each call looks for a proxy, in a thread
     cache, config = Cache(), Config.from_environment()
     metrics = Metrics(cache)
     start_http_server(METRICS_PORT, every_address(), registry=metrics.registry)

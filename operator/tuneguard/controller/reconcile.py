@@ -15,6 +15,7 @@ from tuneguard.controller.chores import chores
 from tuneguard.controller.client import Client, Refused
 from tuneguard.controller.config import Config
 from tuneguard.controller.launcher import launch
+from tuneguard.controller.live_pods import live_pods
 from tuneguard.controller.metrics import Metrics
 from tuneguard.controller.observe import observe
 from tuneguard.controller.pod_view import Pod
@@ -126,11 +127,7 @@ class Reconciler:
             await self._release(orphans(await self.client.get(key[0], PLURAL, key[1])))
 
     async def _live_pods(self, key: Key, job: FineTuneJob) -> list[Pod]:
-        remembered = self.cache.pods_of(key, job.metadata.uid)
-        bodies = await self.client.select(key[0], "pods", f"{names.UID_LABEL}={job.metadata.uid}")
-        live = {pod.metadata.uid: pod for pod in map(Pod.read, bodies) if pod}
-        gone = [pod.model_copy(update={"gone": True}) for pod in remembered if pod.metadata.uid not in live]
-        return [*gone, *live.values()]
+        return await live_pods(self.client, job, self.cache.pods_of(key, job.metadata.uid))
 
     async def _parse(self, body: KubernetesObject | None) -> FineTuneJob | None:
         """None for a job that is gone or going, and for one whose spec cannot be read: that one is failed."""
