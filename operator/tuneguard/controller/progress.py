@@ -14,6 +14,8 @@ from tuneguard.guard.server import HEARTBEATS_PATH, PORT
 from tuneguard.recovery.diagnosis import suspicion
 
 POLL_SECONDS = 10
+# The API server checks all of a job's rules at each write of its status, and has other tenants to serve.
+MAX_JOBS_A_SECOND = 25
 TIMEOUT_SECONDS = 3
 MAX_BYTES = 2**18
 
@@ -26,16 +28,19 @@ def _live_pods(cache: Cache, key: Key) -> list[Pod]:
 
 
 async def poll_guards(cache: Cache, changed: Callable[[Key], None]) -> None:
+    def period() -> float:
+        return max(POLL_SECONDS, len(followed) / MAX_JOBS_A_SECOND)
+
     async def follow(key: Key) -> None:
         # Each job has its own moment, so that a thousand are not polled in one burst.
-        await asyncio.sleep(zlib.crc32("/".join(key).encode()) / 2**32 * POLL_SECONDS)
+        await asyncio.sleep(zlib.crc32("/".join(key).encode()) / 2**32 * period())
         while pods := _live_pods(cache, key):
             answers = await asyncio.gather(*(_ask(session, pod) for pod in pods))
             for pod, heartbeats in zip(pods, answers, strict=True):
                 if heartbeats and pod.metadata.uid in cache.pods.get(key, {}):
                     cache.heartbeats[pod.metadata.uid] = [max(heartbeats, key=suspicion)]
             changed(key)  # heard or not: this is also what ends the wait for a guard or a lost node
-            await asyncio.sleep(POLL_SECONDS)
+            await asyncio.sleep(period())
         followed.remove(key)
 
     followed: set[Key] = set()
