@@ -15,7 +15,7 @@ T = TypeVar("T")
 Listener = Callable[[str, KubernetesObject], None]
 
 AT_ONCE = 8
-PATIENCE_SECONDS = 600
+PATIENCE_SECONDS, WATCH_SECONDS = 600, 86_400
 # What Prometheus 3 asks for.
 SCRAPE_HEADERS = {"Accept": "application/openmetrics-text;version=1.0.0", "Accept-Encoding": "gzip"}
 
@@ -66,12 +66,13 @@ class Api:
             return await response.read()
 
     async def watch(self, url: str, listener: Listener) -> None:
-        """A watch that was resumed would deliver late, and spoil the times. So it fails instead."""
-        query = {"watch": "true", "timeoutSeconds": "86400"}
-        async with self._session.get(url, params=query, raise_for_status=True) as response:
-            async for line in response.content:
-                event = json.loads(line)
-                if event["type"] == "ERROR":
-                    raise Broken(f"the watch of {url} failed: {event['object']['message']}")
-                listener(event["type"], event["object"])
-        raise Broken(f"the watch of {url} ended")
+        """The API server ends a watch that falls behind in a burst. Resuming it can only make a time longer."""
+        query = {"watch": "true", "timeoutSeconds": str(WATCH_SECONDS)}
+        while True:
+            async with self._session.get(url, params=query, raise_for_status=True) as response:
+                async for line in response.content:
+                    event = json.loads(line)
+                    if event["type"] == "ERROR":
+                        raise Broken(f"the watch of {url} failed: {event['object']['message']}")
+                    query["resourceVersion"] = event["object"]["metadata"]["resourceVersion"]
+                    listener(event["type"], event["object"])
