@@ -91,7 +91,7 @@ def saved_bytes_by_rank(checkpoint, strategy):
     return [sum(path.stat().st_size for path in checkpoint.glob(pattern.format(rank))) for rank in (0, 1)]
 
 
-@pytest.mark.parametrize("strategy", ["fsdp", "deepspeed"])
+@pytest.mark.parametrize("strategy", ["fsdp", pytest.param("deepspeed", marks=pytest.mark.exhaustive)])
 def test_two_pods_recover_when_only_one_rank_runs_out(cluster, tiny_model, strategy):
     rows = tiny.token_rows([SHORT] * 44 + [LONG] * 4 + [SHORT] * 5)  # the second half of step 6
     distributed = {"strategy": strategy, "nodes": 2} | ({"zeroStage": 3} if strategy == "deepspeed" else {})
