@@ -30,7 +30,7 @@ class Folder(Story):
     def __init__(self, root, **spec):
         super().__init__(**spec)
         self.root, self.output = root, OutputFolder(root)
-        (root / "logs").mkdir(parents=True)
+        self.output.timeline(1, 0).parent.mkdir(parents=True)
         self.save()
 
     def save(self):
