@@ -47,8 +47,9 @@ def test_a_planted_leak_is_flagged_early_forecast_well_and_restarted_in_time(pat
     (flagged, _), lasted = forecasts[0], ran_out - began
     early = [(sample, drift) for sample, drift in forecasts if sample.step <= began + lasted / 2]
     in_steps = [abs(drift.steps_left / (ran_out - sample.step) - 1) for sample, drift in early]
-    # The machine's other work changes the pace, so the error in seconds is only reported.
-    in_seconds = median(abs(drift.seconds_left / (last.time - sample.time) - 1) for sample, drift in early)
+    # The step that ran out left no sample. Its time is taken to be the mean. Seconds are only reported.
+    ended = last.time + (ran_out - last.step) * (last.time - trace.steps[0].time) / (last.step - 1)
+    in_seconds = median(abs(drift.seconds_left / (ended - sample.time) - 1) for sample, drift in early)
     figures = [(flagged.step - began) / lasted, median(in_steps), max(in_steps), in_seconds]
     print(f"| {named(path)} | {lasted} | {' | '.join(f'{each:.0%}' for each in figures)} |")
     assert began < flagged.step < began + lasted / 2
