@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 
 from tuneguard.api.job import FineTuneJob
-from tuneguard.api.redaction import secrets_of
 from tuneguard.api.spec import KubernetesObject
 from tuneguard.controller import manifests, names
 from tuneguard.controller.client import Client, Refused
 from tuneguard.controller.config import Config
 from tuneguard.controller.kueue import Membership
 from tuneguard.controller.pods import pod
+from tuneguard.controller.untrusted import fit_for_status
 from tuneguard.recovery.diagnosis import MAX_DETAIL_BYTES, one_line
 from tuneguard.recovery.observation import Obstacle
 
@@ -39,7 +39,7 @@ async def launch(client: Client, config: Config, job: FineTuneJob, group: Member
         if refusal.code in (400, 403, 422):
             # A new namespace refuses pods for a moment, until it has its service account.
             patience = CLAIM_PATIENCE_SECONDS if refusal.code == 403 else 0
-            reason = one_line(secrets_of(job.spec, {}).plainly(str(refusal)), MAX_DETAIL_BYTES)
+            reason = fit_for_status(job, str(refusal))
             return Obstacle("Refused", f"The API server refuses what the job needs: {reason}", patience)
         raise
     return None

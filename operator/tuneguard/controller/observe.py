@@ -66,12 +66,12 @@ def _verdict(spec: Spec, pod: Pod, heartbeat: Heartbeat | None, now: datetime) -
             return None
         return _disruption(pod, heartbeat) or failure(Cause.UNKNOWN, f"the pod did not start: {pod.status.message}")
     # The launcher weighs the same evidence as the guard, whose end takes the kubelet seconds more to report.
-    own = None if spec.command else _read_verdict(trainer)
-    explained = own is not None and own.cause not in (None, Cause.UNKNOWN)
+    own = _read_verdict(trainer)
+    explained = not spec.command and own is not None and own.cause not in (None, Cause.UNKNOWN)
     if guard is None and not explained and not over and now < (trainer.finished_at or now) + GUARD_PATIENCE:
         return None
 
-    said = [verdict for verdict in (_read_verdict(guard), _read_verdict(trainer)) if verdict]
+    said = [verdict for verdict in (_read_verdict(guard), own) if verdict]
     verdict = said[0] if said else None
     if verdict and verdict.cause is None:
         return verdict

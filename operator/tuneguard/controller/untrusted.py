@@ -8,6 +8,11 @@ from tuneguard.api.redaction import secrets_of
 from tuneguard.recovery.diagnosis import MAX_DETAIL_BYTES, one_line
 
 
+def fit_for_status(job: FineTuneJob, text: str) -> str:
+    """One bounded line, without the secrets that stand in the job's spec."""
+    return one_line(secrets_of(job.spec, {}).plainly(text), MAX_DETAIL_BYTES)
+
+
 def credible_heartbeat(job: FineTuneJob, heartbeat: Heartbeat | None, now: datetime) -> Heartbeat | None:
     """New steps and time spent on them are what earns a job more retries."""
     if heartbeat is None or heartbeat.progress is None:
@@ -30,7 +35,7 @@ def credible_verdict(job: FineTuneJob, verdict: Verdict, now: datetime) -> Verdi
     sizes = verdict.figures.to_dict().values() if verdict.figures else []
     return verdict.model_copy(
         update={
-            "detail": one_line(secrets_of(job.spec, {}).plainly(verdict.detail), MAX_DETAIL_BYTES),
+            "detail": fit_for_status(job, verdict.detail),
             "figures": verdict.figures if all(0 <= size < 2**70 for size in sizes) else None,
             "heartbeat": credible_heartbeat(job, verdict.heartbeat, now),
         }
