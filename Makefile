@@ -9,7 +9,7 @@ FAULTS ?= 50
 # hack/testcluster installs helm and kubectl here, for a machine that has none.
 export PATH := $(PATH):$(or $(CLUSTER_TOOLS),/var/tmp/testcluster-tools)/bin
 
-.PHONY: setup demo test chaos lint generate lock images push
+.PHONY: setup demo test chaos lint generate lock gpu-bundle images push
 
 setup: .venv/installed
 
@@ -44,9 +44,11 @@ generate: setup
 	$(BIN)/python hack/generate.py
 
 lock:
-	$(BIN)/pip install --quiet hatchling
 	echo '# The versions that the images and `make setup` install. `make lock` rewrites this file from .venv.' >constraints.txt
 	$(BIN)/pip freeze --all --exclude-editable --exclude pip | sed 's/+cpu$$//' >>constraints.txt
+
+gpu-bundle: setup
+	$(BIN)/python -m hack.gpu_host.bundle
 
 images:
 	$(ENGINE) build --file operator/Dockerfile --tag $(REGISTRY)/tuneguard-operator:$(VERSION) .

@@ -90,14 +90,21 @@ def plain_run(method, model, rows, batch_size, lora=False, eval_rows=None, **arg
 
 
 def make_t5(folder, auto_class, pretrained=False, **options):
-    """flan-t5-small without dropout: the real weights, or a tiny model with its tokenizer."""
+    """flan-t5-small without dropout: the real one from the Hub, or a tiny model of its kind."""
     import transformers as hf
+    from tokenizers.processors import TemplateProcessing
 
-    name = "google/flan-t5-small"
-    sizes = {"d_model": 32, "d_ff": 64, "d_kv": 8, "num_layers": 2, "num_decoder_layers": 2}
-    config = hf.AutoConfig.from_pretrained(name, dropout_rate=0.0, **options | ({} if pretrained else sizes))
     hf.set_seed(0)
-    kind = getattr(hf, auto_class)
-    (kind.from_pretrained(name, config=config) if pretrained else kind.from_config(config)).save_pretrained(folder)
-    hf.AutoTokenizer.from_pretrained(name).save_pretrained(folder)
+    kind, options = getattr(hf, auto_class), options | {"dropout_rate": 0.0}
+    if pretrained:
+        name = "google/flan-t5-small"
+        model, tokenizer = kind.from_pretrained(name, **options), hf.AutoTokenizer.from_pretrained(name)
+    else:
+        sizes = {"d_model": 32, "d_ff": 64, "d_kv": 8, "num_layers": 2, "num_heads": 6, "vocab_size": tiny.VOCABULARY}
+        flan = {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False, "decoder_start_token_id": 0}
+        model, tokenizer = kind.from_config(hf.T5Config(**sizes | flan | options)), tiny.make_tokenizer()
+        tokenizer.backend_tokenizer.post_processor = TemplateProcessing("$A </s>", special_tokens=[("</s>", 1)])
+        tokenizer.chat_template = None
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
     return folder
