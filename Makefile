@@ -3,6 +3,9 @@ BIN := .venv/bin
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' pyproject.toml)
 REGISTRY ?= localhost
 DEVICE ?= cuda
+CUDA ?= 13
+PLATFORM ?= linux/amd64
+TRAINER_TAG ?= $(VERSION)
 ENGINE ?= docker
 SEED ?= 1
 FAULTS ?= 50
@@ -51,10 +54,11 @@ gpu-bundle: setup
 	$(BIN)/python -m hack.gpu_host.bundle
 
 images:
-	$(ENGINE) build --file operator/Dockerfile --tag $(REGISTRY)/tuneguard-operator:$(VERSION) .
-	$(ENGINE) build --file trainer-image/Dockerfile --build-arg DEVICE=$(DEVICE) \
-	  --tag $(REGISTRY)/tuneguard-trainer:$(VERSION) .
+	$(if $(filter 12 13,$(CUDA)),,$(error CUDA must be 12 or 13, not $(CUDA)))
+	$(ENGINE) build --platform $(PLATFORM) --file operator/Dockerfile --tag $(REGISTRY)/tuneguard-operator:$(VERSION) .
+	$(ENGINE) build --platform $(PLATFORM) --file trainer-image/Dockerfile \
+	  --build-arg DEVICE=$(DEVICE) --build-arg CUDA=$(CUDA) --tag $(REGISTRY)/tuneguard-trainer:$(TRAINER_TAG) .
 
 push: images
 	$(ENGINE) push $(REGISTRY)/tuneguard-operator:$(VERSION)
-	$(ENGINE) push $(REGISTRY)/tuneguard-trainer:$(VERSION)
+	$(ENGINE) push $(REGISTRY)/tuneguard-trainer:$(TRAINER_TAG)

@@ -258,6 +258,12 @@ spec:
                     minimum: 1
                     type: integer
                     description: 'The most rows in one slice. Default: a rank''s whole share of the step.'
+                  tokenBudget:
+                    maximum: 1000000000
+                    minimum: 1
+                    type: integer
+                    description: 'The most tokens in one slice, padding included. A longer row runs alone. Default: only microBatchSize
+                      and maxLength bound a slice.'
                   maxLength:
                     maximum: 100000000
                     minimum: 2
@@ -487,6 +493,10 @@ spec:
                     type: object
                     description: 'For deepspeed: settings laid over the generated DeepSpeed config.'
                     x-kubernetes-preserve-unknown-fields: true
+                  offload:
+                    type: boolean
+                    description: 'For fsdp and deepspeed: keep the optimizer''s state in host memory from the start, and sharded
+                      weights too. Without it, the remedy offload does so once the GPU has run out.'
                 type: object
                 default: {}
                 description: How many ranks train, and how they share the model.
@@ -515,6 +525,32 @@ spec:
                 type: object
                 default: {}
                 description: The resources of each pod's trainer.
+              resourceClaims:
+                default: []
+                description: Claims for Dynamic Resource Allocation, as in a pod. The trainer gets all of them, and must find
+                  a GPU.
+                items:
+                  properties:
+                    name:
+                      description: The claim's name within the pod.
+                      maxLength: 253
+                      pattern: ^[a-z0-9][-.a-z0-9]*$
+                      type: string
+                    resourceClaimName:
+                      maxLength: 253
+                      pattern: ^[a-z0-9][-.a-z0-9]*$
+                      type: string
+                      description: An existing ResourceClaim.
+                    resourceClaimTemplateName:
+                      maxLength: 253
+                      pattern: ^[a-z0-9][-.a-z0-9]*$
+                      type: string
+                      description: A ResourceClaimTemplate, from which each pod gets a claim of its own.
+                  required:
+                  - name
+                  type: object
+                maxItems: 32
+                type: array
               deviceMemoryLimit:
                 maxLength: 32
                 minimum: 0
@@ -766,6 +802,11 @@ spec:
                 pattern: ^[a-z0-9][-.a-z0-9]*$
                 type: string
                 description: The pods' RuntimeClass.
+              securityContext:
+                type: object
+                description: Laid over the pods' security context. A container's own fields, such as capabilities, go to the
+                  trainer and the guard.
+                x-kubernetes-preserve-unknown-fields: true
               labels:
                 default: {}
                 description: More labels for the pods.
@@ -1148,6 +1189,11 @@ spec:
           fieldPath: .spec.distributed.config
           reason: FieldValueForbidden
           message: 'config needs strategy: deepspeed'
+        - rule: '!has(self.spec.distributed.offload) || !self.spec.distributed.offload || self.spec.distributed.strategy !=
+            ''ddp'''
+          fieldPath: .spec.distributed.offload
+          reason: FieldValueForbidden
+          message: 'offload needs strategy: fsdp or deepspeed, which one GPU can run too'
         - rule: '!has(self.spec.distributed.sharding) || self.spec.distributed.sharding != ''hybrid'' || (has(self.spec.distributed.processesPerNode)
             ? self.spec.distributed.processesPerNode : ((''nvidia.com/gpu'' in self.spec.resources.limits ? int(self.spec.resources.limits[''nvidia.com/gpu''])
             : 0) > 1 ? (''nvidia.com/gpu'' in self.spec.resources.limits ? int(self.spec.resources.limits[''nvidia.com/gpu''])
@@ -1253,6 +1299,10 @@ spec:
           fieldPath: .spec.training.maxLength
           reason: FieldValueForbidden
           message: 'this field does not apply to method: script, because the script tokenizes its own rows'
+        - rule: '!(self.spec.method == ''script'') || !has(self.spec.training.tokenBudget)'
+          fieldPath: .spec.training.tokenBudget
+          reason: FieldValueForbidden
+          message: 'this field does not apply to method: script, because a script''s slices are bounded in rows'
         - rule: '!(self.spec.method == ''script'') || !has(self.spec.recovery.minLength)'
           fieldPath: .spec.recovery.minLength
           reason: FieldValueForbidden

@@ -3,6 +3,7 @@ import os
 import pytest
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("USE_HUB_KERNELS", "0")  # for the references. Jobs do not inherit it
 pytest.register_assert_rewrite("support", "chaos")
 
 from support import tiny  # noqa: E402

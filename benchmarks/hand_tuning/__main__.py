@@ -1,4 +1,4 @@
-"""python -m benchmarks.hand_tuning --data FILE"""
+"""python -m benchmarks.hand_tuning [--data FILE]"""
 
 import json
 import os
@@ -17,14 +17,13 @@ from benchmarks.hand_tuning import report
 from benchmarks.hand_tuning.contenders import Rivals, race
 from benchmarks.hand_tuning.model import SMOLLM2, fetch_model
 from benchmarks.hand_tuning.processes import Broken
-from benchmarks.hand_tuning.rows import long_tail, made_up, sample_of
+from benchmarks.hand_tuning.rows import like_alpaca, long_tail, made_up, sample_of
 from benchmarks.hand_tuning.step_time import WARM_UP_STEPS, step_times
 from benchmarks.hand_tuning.workload import Workload
 from transformers import AutoConfig
 
 from tuneguard.api.base import BadInput
 from tuneguard.api.quantity import amount
-from tuneguard_trainer.slicing import slice_overhead
 
 
 class Part(StrEnum):
@@ -47,8 +46,10 @@ GPU_SIZES = {Part.LONG_TAIL: Size(40, 64, 192), Part.FILE: Size(40, 128, 2048), 
 
 
 def main(
-    data: Annotated[Path, typer.Option(exists=True, dir_okay=False, help="An sft data set that Tuneguard reads.")],
-    model: Annotated[str, typer.Option(help="A Hub id or a folder.")] = SMOLLM2,
+    data: Annotated[
+        Path | None, typer.Option(exists=True, dir_okay=False, help="An sft data set. Default: rows like Alpaca's.")
+    ] = None,
+    model: Annotated[str, typer.Option(help="A Hub id, a folder, random-1b or random-tiny.")] = SMOLLM2,
     part: Annotated[list[Part] | None, typer.Option(help="Run only this comparison. May be repeated.")] = None,
     steps: Annotated[int | None, typer.Option(min=1)] = None,
     batch_size: Annotated[int | None, typer.Option(min=1)] = None,
@@ -56,6 +57,7 @@ def main(
     memory_limit: Annotated[str | None, typer.Option(help="As deviceMemoryLimit.")] = None,
     restarts: Annotated[int, typer.Option(min=0, help="How often (e) is restarted.")] = 1,
     rivals: Annotated[Rivals, typer.Option(help="Who runs beside (a) and (b).")] = Rivals.USUAL,
+    tries: Annotated[int | None, typer.Option(min=1, help="Time only so many of TRL's micro-batches.")] = None,
     json_file: Annotated[Path | None, typer.Option("--json", dir_okay=False, help="Write the figures here.")] = None,
 ) -> None:
     """Run Tuneguard beside hand-tuned TRL, and print Markdown tables. docs/benchmarks.md gives the method."""
@@ -87,19 +89,24 @@ def main(
                 times = step_times(workload, scratch, on_gpu)
                 text, record[each] = report.step_times_markdown(times), report.step_times_record(times)
             else:
-                result = race(workload, scratch, slice_overhead(on_gpu, sharded=False), restarts, rivals)
+                result = race(workload, scratch, on_gpu, restarts, rivals, tries)
                 text, record[each] = report.race_markdown(result), report.race_record(result)
             print(text, flush=True)
             if json_file:
                 json_file.write_text(json.dumps(record, indent=2) + "\n")
 
 
-def _workload(part: Part, size: Size, data: Path, model: Path, dtype: str, limit: str, scratch: Path) -> Workload:
+def _workload(
+    part: Part, size: Size, data: Path | None, model: Path, dtype: str, limit: str, scratch: Path
+) -> Workload:
     count, vocabulary = size.steps * size.batch_size, AutoConfig.from_pretrained(model).get_text_config().vocab_size
     if part is Part.EQUAL:
         rows = made_up([size.length] * (count + WARM_UP_STEPS * size.batch_size), vocabulary, prompt_share=0)
         return Workload("Equal rows", rows, size.batch_size, model, dtype, memory_limit=None)
     if part is Part.FILE:
+        if data is None:
+            rows = like_alpaca(count, size.length, vocabulary)
+            return Workload("Generated rows like Alpaca's", rows, size.batch_size, model, dtype, limit)
         rows = sample_of(data, count, size.length, model, scratch)
         return Workload(data.name, rows, size.batch_size, model, dtype, limit)
     rows = long_tail(count, size.length, vocabulary)

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from pathlib import Path
@@ -10,8 +11,11 @@ from benchmarks.hand_tuning.processes import FINISHED, Broken, Outcome, PlainRun
 from benchmarks.hand_tuning.workload import Workload
 from safetensors.torch import load_file
 
+from tuneguard_trainer.slicing import slice_overhead
+
 TUNEGUARD, HAND_TUNED = "(a) Tuneguard, no tuning", "(b) TRL, fastest fixed micro-batch"
 RESTARTED = "(e) TRL, restarted unchanged"
+GPU_PROBES_AT_ONCE = 6
 AUTO_PATIENCE = 3
 """auto_find_batch_size is stopped at this multiple of the hand-tuned time."""
 OTHER_SAMPLERS: dict[str, dict[str, object]] = {
@@ -23,6 +27,7 @@ OTHER_SAMPLERS: dict[str, dict[str, object]] = {
 
 class Rivals(StrEnum):
     NONE = "none"
+    PACKING = "packing"
     USUAL = "usual"
     MORE = "more"
 
@@ -43,11 +48,14 @@ class Race:
     """Each micro-batch that was tried and lost."""
 
 
-def race(workload: Workload, scratch: Path, overhead: int, restarts: int, rivals: Rivals) -> Race:
-    # Going first, this run also warms the file cache for the others.
-    untrained = PlainRun(workload, scratch, num_train_epochs=0).outcome()
-    fitting, search = _probe(workload, scratch)
-    search |= _time_widths(workload, scratch, fitting, overhead)
+def race(workload: Workload, scratch: Path, on_gpu: bool, restarts: int, rivals: Rivals, tries: int | None) -> Race:
+    # Going first, these runs also warm the file cache for the others. They are not timed, so they can share a GPU.
+    with ThreadPoolExecutor(GPU_PROBES_AT_ONCE if on_gpu else 1) as pool:
+        start = pool.submit(PlainRun(workload, scratch, num_train_epochs=0).outcome)
+        fitting, search = _probe(workload, scratch, pool)
+        untrained = start.result()
+        pool.shutdown(cancel_futures=True)
+    search |= _time_widths(workload, scratch, fitting, slice_overhead(on_gpu, sharded=False), tries)
     finished = [width for width, outcome in search.items() if outcome.ending == FINISHED]
     if not finished:
         raise Broken(f"One row of {workload.longest:,} tokens does not fit {workload.memory_limit}. Raise the limit.")
@@ -90,28 +98,32 @@ def _split(workload: Workload, width: int) -> str:
     return f"{width} x {workload.batch_size // width}"
 
 
-def _probe(workload: Workload, scratch: Path) -> tuple[list[int], dict[int, Outcome]]:
+def _probe(workload: Workload, scratch: Path, pool: ThreadPoolExecutor) -> tuple[list[int], dict[int, Outcome]]:
     """Tries each divisor of the batch on its worst micro-batch alone, until one runs out."""
-    fitting = [1]
-    for width in range(2, workload.batch_size + 1):
-        if workload.batch_size % width == 0:
-            worst = max(workload.micro_batches(width), key=lambda rows: sorted(map(len, rows), reverse=True))
-            outcome = _fixed(replace(workload, rows=worst, batch_size=width), scratch, width).outcome()
-            _told(Entry("probe", _split(workload, width), outcome))
-            if outcome.ending != FINISHED:
-                return fitting, {width: outcome}
-            fitting.append(width)
+
+    def try_width(width: int) -> Outcome:
+        worst = max(workload.micro_batches(width), key=lambda rows: sorted(map(len, rows), reverse=True))
+        return _fixed(replace(workload, rows=worst, batch_size=width), scratch, width).outcome()
+
+    fitting, widths = [1], [each for each in range(2, workload.batch_size + 1) if workload.batch_size % each == 0]
+    for width, outcome in zip(widths, pool.map(try_width, widths), strict=True):
+        _told(Entry("probe", _split(workload, width), outcome))
+        if outcome.ending != FINISHED:
+            return fitting, {width: outcome}
+        fitting.append(width)
     return fitting, {}
 
 
-def _time_widths(workload: Workload, scratch: Path, widths: list[int], overhead: int) -> dict[int, Outcome]:
+def _time_widths(
+    workload: Workload, scratch: Path, widths: list[int], overhead: int, tries: int | None
+) -> dict[int, Outcome]:
     """The likeliest goes first, so that the others can be stopped as soon as they have lost."""
 
     def guess(width: int) -> int:
         return sum(overhead + width * max(map(len, rows)) for rows in workload.micro_batches(width))
 
     outcomes: dict[int, Outcome] = {}
-    for width in sorted(widths, key=guess):
+    for width in sorted(widths, key=guess)[:tries]:
         best = min((each.wall_seconds for each in outcomes.values() if each.ending == FINISHED), default=None)
         outcomes[width] = _fixed(workload, scratch, width).outcome(patience=best)
         _told(Entry("TRL", _split(workload, width), outcomes[width]))
@@ -128,6 +140,8 @@ def _rivals(
     width = max(each for each in range(1, widest + 1) if packs % each == 0)
     packed = _fixed(replace(workload, batch_size=packs), scratch, width, packing=True)
     yield Entry("(c) TRL, packing", f"{width} x {packs // width} packs", packed.outcome())
+    if rivals is Rivals.PACKING:
+        return
     for name, options in OTHER_SAMPLERS.items() if rivals is Rivals.MORE else ():
         yield Entry(name, _split(workload, widest), _fixed(workload, scratch, widest, **options).outcome())
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 from huggingface_hub import snapshot_download
 from tokenizers import ByteLevelBPETokenizer
-from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLLM2_SHAPE = {
@@ -18,6 +18,16 @@ SMOLLM2_SHAPE = {
     "max_position_embeddings": 8192,
     "tie_word_embeddings": True,
 }
+LLAMA_1B_SHAPE = SMOLLM2_SHAPE | {
+    "vocab_size": 128256,
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+}
+TINY_SHAPE = SMOLLM2_SHAPE | {"vocab_size": 4096, "hidden_size": 144, "intermediate_size": 384, "num_hidden_layers": 2}
+RANDOM_SHAPES = {"random-1b": LLAMA_1B_SHAPE, "random-tiny": TINY_SHAPE}
 CHAT_TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -25,8 +35,10 @@ CHAT_TEMPLATE = (
 TOKENIZER_SAMPLE_BYTES = 2**24
 
 
-def fetch_model(name: str, data: Path, scratch: Path) -> tuple[Path, str]:
+def fetch_model(name: str, data: Path | None, scratch: Path) -> tuple[Path, str]:
     """The folder, and what to call the model in the report."""
+    if name in RANDOM_SHAPES:
+        return _random_model(RANDOM_SHAPES[name], data, scratch / "model")
     if Path(name).is_dir():
         return Path(name).resolve(), name
     try:
@@ -34,15 +46,17 @@ def fetch_model(name: str, data: Path, scratch: Path) -> tuple[Path, str]:
     except OSError:
         if name != SMOLLM2:
             raise
-    return _random_model(data, scratch / "model"), "random weights in the shape of SmolLM2-135M (no network)"
+    return _random_model(SMOLLM2_SHAPE, data, scratch / "model")
 
 
-def _random_model(data: Path, folder: Path) -> Path:
-    with data.open(encoding="utf-8", errors="ignore") as file:
-        lines = file.readlines(TOKENIZER_SAMPLE_BYTES)
+def _random_model(shape: dict[str, int], data: Path | None, folder: Path) -> tuple[Path, str]:
+    lines = []  # generated rows are tokens already
+    if data:
+        with data.open(encoding="utf-8", errors="ignore") as file:
+            lines = file.readlines(TOKENIZER_SAMPLE_BYTES)
     special = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
     bpe = ByteLevelBPETokenizer()
-    bpe.train_from_iterator(lines, SMOLLM2_SHAPE["vocab_size"], special_tokens=special, show_progress=False)
+    bpe.train_from_iterator(lines, shape["vocab_size"], special_tokens=special, show_progress=False)
     folder.mkdir()
     bpe.save(str(folder / "tokenizer.json"))
     PreTrainedTokenizerFast(
@@ -52,7 +66,11 @@ def _random_model(data: Path, folder: Path) -> Path:
         chat_template=CHAT_TEMPLATE,
     ).save_pretrained(folder)
     torch.manual_seed(0)
-    LlamaForCausalLM(LlamaConfig(pad_token_id=0, bos_token_id=1, eos_token_id=2, **SMOLLM2_SHAPE)).save_pretrained(
-        folder
-    )
-    return folder
+    config, on_gpu = LlamaConfig(pad_token_id=0, bos_token_id=1, eos_token_id=2, **shape), torch.cuda.is_available()
+    with torch.device("cuda" if on_gpu else "cpu"):  # a CPU takes long to draw a billion numbers
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16 if on_gpu else torch.float32)
+    model.save_pretrained(folder)
+    name = f"A Llama of {model.num_parameters():,} random parameters"
+    del model
+    torch.cuda.empty_cache()
+    return folder, name

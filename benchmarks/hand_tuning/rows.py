@@ -12,6 +12,8 @@ from tuneguard_trainer.model import find_model
 SEED = 0
 SHORT_SPREAD = 0.35
 ONE_LONG_IN, LONG_FROM, LONG_TO = 50, 10, 20
+ALPACA_MEAN, ALPACA_SHAPE = 190, 2
+"""Of a gamma distribution of lengths that is close to Alpaca's."""
 
 
 def long_tail(count: int, median: int, vocabulary: int) -> list[Tokens]:
@@ -20,6 +22,12 @@ def long_tail(count: int, median: int, vocabulary: int) -> list[Tokens]:
     lengths += [max(round(rng.lognormvariate(math.log(median), SHORT_SPREAD)), 2) for _ in range(count - len(lengths))]
     rng.shuffle(lengths)
     return made_up(lengths, vocabulary, prompt_share=0.5)
+
+
+def like_alpaca(count: int, most: int, vocabulary: int) -> list[Tokens]:
+    rng = random.Random(SEED)
+    lengths = [round(rng.gammavariate(ALPACA_SHAPE, ALPACA_MEAN / ALPACA_SHAPE)) for _ in range(count)]
+    return made_up([min(max(length, 16), most) for length in lengths], vocabulary, prompt_share=0.25)
 
 
 def made_up(lengths: list[int], vocabulary: int, prompt_share: float) -> list[Tokens]:

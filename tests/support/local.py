@@ -17,6 +17,8 @@ from support.reference import LEARNING_RATE
 
 TUNEGUARD = str(Path(sys.executable).with_name("tuneguard"))
 JOB_SECONDS = 400
+NOT_INHERITED = ("PYTEST_CURRENT_TEST", "USE_HUB_KERNELS", "HF_HUB_DISABLE_TELEMETRY")
+ONE_GPU = {"resources": {"limits": {"nvidia.com/gpu": 1}}}
 
 # A job whose result can be compared with plain TRL's.
 COMPARABLE = {
@@ -82,11 +84,12 @@ class LocalJob:
 
     @property
     def environment(self):
-        inherited = {name: value for name, value in os.environ.items() if name != "PYTEST_CURRENT_TEST"}
+        inherited = {name: value for name, value in os.environ.items() if name not in NOT_INHERITED}
         return inherited | ({} if self.gpu else {"CUDA_VISIBLE_DEVICES": ""})
 
     def command(self, spec):
-        job = manifest(**merged(merged(COMPARABLE, {"model": {"name": str(self.model)}}), spec))
+        given = {"model": {"name": str(self.model)}} | (ONE_GPU if self.gpu else {})
+        job = manifest(**merged(merged(COMPARABLE, given), spec))
         (self.folder / "job.yaml").write_text(yaml.safe_dump(job))
         return [TUNEGUARD, "run", self.folder / "job.yaml", "--output", self.output]
 

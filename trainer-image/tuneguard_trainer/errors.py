@@ -9,6 +9,8 @@ from http import HTTPStatus
 from tuneguard.api.base import BadInput
 from tuneguard.api.records import Error
 from tuneguard.api.status import Cause
+from tuneguard.recovery.logs.reader import read_log
+from tuneguard.recovery.logs.sign import Origin
 
 _MAX_TEXT = 4000
 _MAX_CHAIN = 8
@@ -23,6 +25,14 @@ class Diverged(Exception):
 
 class Replaced(Exception):
     """A later attempt has taken over the output folder."""
+
+
+class NoRoom(Exception):
+    """The job would run out of disk or host memory later on."""
+
+    def __init__(self, cause: Cause, detail: str, needed: int) -> None:
+        super().__init__(detail)
+        self.cause, self.needed = cause, needed
 
 
 class Stopped(BaseException):
@@ -43,6 +53,8 @@ _CAUSES: dict[type[Exception], Cause] = {
 def as_evidence(error: BaseException) -> Error:
     if isinstance(error, Stopped):
         return Error(text=str(error), cause=error.cause)
+    if isinstance(error, NoRoom):
+        return Error(text=_printable(str(error)), cause=error.cause, needed=error.needed)
     for kind, cause in _CAUSES.items():
         if isinstance(error, kind):
             return Error(text=_printable(str(error)), cause=cause)
@@ -72,9 +84,16 @@ def _is_the_machines(error: BaseException) -> bool:
     return (
         getattr(error, "errno", None) in _MACHINE_ERRNOS
         or any(kind.__name__ in _PASSING_FAULTS for kind in type(error).__mro__)
+        or _is_gpu_too_small(error)
         or status == HTTPStatus.TOO_MANY_REQUESTS
         or status >= HTTPStatus.INTERNAL_SERVER_ERROR
     )
+
+
+def _is_gpu_too_small(error: BaseException) -> bool:
+    """transformers says so with a ValueError."""
+    text = str(error)[:_MAX_TEXT].encode(errors="replace")
+    return read_log([text], Origin.TRAINER, fatal=True).cause is Cause.GPU_OOM_LOAD
 
 
 def _printable(text: str) -> str:

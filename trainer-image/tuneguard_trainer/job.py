@@ -16,9 +16,12 @@ from tuneguard_trainer.data.schedule import Schedule
 from tuneguard_trainer.device_memory import device_memory
 from tuneguard_trainer.errors import blaming
 from tuneguard_trainer.export import export_model
+from tuneguard_trainer.methods.optimizer_state import bytes_per_element, drop_state
 from tuneguard_trainer.methods.stepping import Stepping
 from tuneguard_trainer.methods.table import recipe_for
 from tuneguard_trainer.model import find_model
+from tuneguard_trainer.needs.preflight import Preflight
+from tuneguard_trainer.needs.sizes import sizes_of, trained_dtype
 from tuneguard_trainer.private.sharding import allow_float16_on_cpu
 from tuneguard_trainer.private.trainers import score_only_trained_tokens
 from tuneguard_trainer.push import push_model
@@ -74,6 +77,8 @@ def run(launch: Launch, reporter: Reporter) -> None:
     record_training(launch, ranks, config, lambda: histogram(data.train.lengths, data.train.max_length))
     if spec.method == "classification":
         _set_classes(base.config, data.train.classes, tokenizer.pad_token_id)
+    preflight, stored = Preflight(launch, ranks, reporter), base.stored_dtype
+    preflight.before_loading(base, dtype)
     model = load_model(spec, base, recipe, dtype, ranks, config.seed)
     if data.train.conversational and recipe.task == "CAUSAL_LM":
         stop_at_end_of_turn(model, tokenizer)
@@ -91,6 +96,8 @@ def run(launch: Launch, reporter: Reporter) -> None:
     with blaming("The trainer refuses the job", ValueError, ImportError):
         trainer = recipe.trainer(stepping=stepping, model=model, args=config, processing_class=tokenizer)
     keep_master_weights(spec, model)
+    trained = trained_dtype(spec, dtype)
+    preflight.before_training(sizes_of(model, dtype, stored, trained, bytes_per_element(trainer, trained)))
     score_only_trained_tokens()
     if config.fp16 and not ranks.on_gpu and not spec.zero_stage:
         allow_float16_on_cpu(trainer.accelerator)
@@ -101,6 +108,7 @@ def run(launch: Launch, reporter: Reporter) -> None:
         raise RuntimeError(f"training stopped at step {trainer.state.global_step} of {schedule.total_steps}")
 
     reporter.begin(Activity.SAVE, timed=False)
+    drop_state(trainer)
     merge_into = (lambda: read_weights(base, recipe, dtype)) if spec.export.merge else None
     export_model(trainer, dtype, output, store, ranks, bool(settings.gather_on_cpu), merge_into)
     if destination := spec.export.push:

@@ -6,6 +6,7 @@ It stands in for torchrun, which turns every exit code into 1 and loads torch in
 import contextlib
 import math
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -13,6 +14,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterable
+from importlib.util import find_spec
 from pathlib import Path
 from typing import IO
 
@@ -29,6 +31,7 @@ from tuneguard.api.status import Cause
 from tuneguard.guard.cgroup import OWN_CGROUP, read_cgroup
 from tuneguard.guard.mailbox import Mailbox
 from tuneguard.guard.verdict import judge
+from tuneguard_trainer import hub_kernels
 from tuneguard_trainer.errors import as_evidence
 from tuneguard_trainer.facts import record_launch
 from tuneguard_trainer.leftovers import discard_unfinished_saves
@@ -47,10 +50,10 @@ def rank_environment(launch: Launch, local_rank: int) -> dict[str, str]:
     spec = launch.job.spec
     cores = amount(spec.resources.limits.get("cpu", 0)) or os.cpu_count() or 1
     sharing = spec.ranks_per_node if launch.termination_log else spec.ranks
-    defaults = dict(RANK_VARIABLES)
+    defaults = RANK_VARIABLES | hub_kernels.defaults(spec)
     if sharing > 1 or "cpu" in spec.resources.limits:
         defaults["OMP_NUM_THREADS"] = str(max(cores // sharing, 1))
-    if spec.device_memory_limit is not None and not spec.gpus:
+    if spec.device_memory_limit is not None and not spec.gpu_request:
         defaults |= CPU_LIMIT_VARIABLES
     environment = defaults | os.environ
     if spec.ranks == 1:  # with more GPUs in sight, transformers would choose DataParallel
@@ -123,6 +126,22 @@ def _start(launch: Launch, local_rank: int) -> subprocess.Popen[bytes]:
         if not script:
             raise
         raise BadInput(f"command: cannot run {words[0]}: {getattr(error, 'strerror', error)}") from error
+
+
+def _require_gpu_for_script(launch: Launch) -> None:
+    """A script chooses its own device, and torch falls back to the CPU without a word."""
+    spec = launch.job.spec
+    if spec.script and spec.gpu_request and find_spec("torch"):
+        words = [sys.executable, "-P", "-m", "tuneguard_trainer.device"]
+        probe = subprocess.run(words, env=rank_environment(launch, 0), stdout=subprocess.PIPE, text=True, check=False)
+        if probe.returncode and probe.stdout:
+            raise BadInput(probe.stdout.strip())
+
+
+def _allow_locked_memory() -> None:
+    """RDMA locks the pages that it sends."""
+    _, most = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    resource.setrlimit(resource.RLIMIT_MEMLOCK, (most, most))
 
 
 def _kill_all(ranks: Iterable[subprocess.Popen[bytes]]) -> None:
@@ -203,7 +222,9 @@ def main() -> int:
     else:
         if launch.node == 0:
             record_launch(launch)
+        _allow_locked_memory()
         try:
+            _require_gpu_for_script(launch)
             ending = run_ranks(launch, transcript, stop)
         except BadInput as error:
             ending = _never_started(launch, as_evidence(error))

@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import torch
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError, GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
 from transformers import AutoConfig, AutoTokenizer
@@ -53,6 +54,10 @@ class BaseModel(Location):
     def config(self) -> Any:
         with blaming(f"model.name: cannot read the config of {self.source}", OSError, ValueError):
             return AutoConfig.from_pretrained(self.source, **self.hub_options)
+
+    @property
+    def stored_dtype(self) -> torch.dtype:
+        return self.config.dtype or self.config.get_text_config().dtype or torch.float32
 
     @property
     def context(self) -> int | None:
@@ -111,6 +116,10 @@ def find_model(model: Model, inputs: Path, pinned_commit: str | None) -> BaseMod
     )
 
 
+def could_be_hub_id(name: str) -> bool:
+    return not name.startswith(("/", ".", "~")) and name.count("/") <= 1
+
+
 def _locate(subject: str, name: str, revision: str | None, inputs: Path) -> tuple[Location, Path]:
     """Where the model is, and its config: that of a whole model, or else of an adapter."""
     folder = inputs / name
@@ -120,7 +129,7 @@ def _locate(subject: str, name: str, revision: str | None, inputs: Path) -> tupl
                 return Location(str(folder), None), config
         raise BadInput(f"{subject}: the folder {folder} has no {_CONFIG}")
     absent = f"{subject}: there is no folder {folder}"
-    if name.startswith(("/", ".", "~")) or name.count("/") > 1:
+    if not could_be_hub_id(name):
         raise BadInput(absent)
     with blaming(f"{absent}, and {name} cannot be fetched from the Hub", Exception):
         try:

@@ -13,7 +13,8 @@ import torch
 import torch.distributed as dist
 
 from tuneguard.api.base import BadInput
-from tuneguard.api.spec import GPU, Spec
+from tuneguard.api.spec import Spec
+from tuneguard_trainer.device import choose_device, require_no_gpu_was_asked_for
 
 T = TypeVar("T")
 
@@ -28,7 +29,9 @@ class Ranks:
     def __init__(self, spec: Spec, device: torch.device | None = None, offload: bool = False) -> None:
         """A script has chosen its `device` already, and may have started the process group."""
         self.rank, self.size = int(os.environ["RANK"]), spec.ranks
-        self.device = device or _choose_device(spec)
+        self.device = device or choose_device(spec)
+        if self.device.type == "cpu":
+            require_no_gpu_was_asked_for(spec)
         self._control: dist.ProcessGroup | None = None
         if self.size == 1 and spec.distributed.strategy == "ddp":
             if not spec.is_script:
@@ -121,15 +124,3 @@ def _leave_token(folder: Path) -> Path:
     token = folder / f"volume-{uuid4().hex}"
     token.touch()
     return token
-
-
-def _choose_device(spec: Spec) -> torch.device:
-    if not torch.cuda.is_available():
-        if spec.gpus:
-            raise BadInput(f"The job asks for {GPU}, but torch {torch.__version__} finds no GPU")
-        return torch.device("cpu")
-    if torch.cuda.device_count() < spec.ranks_per_node:
-        raise BadInput(f"{spec.ranks_per_node} processes need a GPU each, and there are {torch.cuda.device_count()}")
-    device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
-    torch.cuda.set_device(device)
-    return device

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Protocol
 
-from tuneguard.api.records import Activity, Error, Heartbeat, Memory, Progress, SliceShape
+from tuneguard.api.records import Activity, Error, Heartbeat, HostRoom, Memory, Progress, SliceShape
 from tuneguard.api.redaction import Redactor
 from tuneguard.guard.mailbox import STACK_SIGNAL, Mailbox
 
@@ -71,6 +71,10 @@ class Reporter:
         largest = self.heartbeat.largest_slice
         if largest is None or shape.tokens > largest.tokens:
             self.heartbeat.largest_slice = shape
+
+    def host_room(self, room: HostRoom) -> None:
+        self.heartbeat.host = room
+        self._post()
 
     def fail(self, error: Error) -> None:
         # The device may be unusable by now, so its figures are not read again.

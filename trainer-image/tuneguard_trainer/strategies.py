@@ -10,6 +10,7 @@ from accelerate import ParallelismConfig
 from torch.distributed.tensor import DTensor
 
 from tuneguard.api.base import BadInput
+from tuneguard.api.offload import ZERO_OPTIONS, offloaded
 from tuneguard.api.spec import Spec
 from tuneguard.api.status import Settings
 from tuneguard_trainer.private import sharding
@@ -55,8 +56,9 @@ def deepspeed_config(spec: Spec, offload: bool = False) -> dict[str, Any]:
     if spec.zero_stage == 3:
         zero |= {"stage3_prefetch_bucket_size": "auto", "stage3_param_persistence_threshold": "auto"}
     if offload:
-        parts = ["offload_optimizer", "offload_param"] if spec.zero_stage == 3 else ["offload_optimizer"]
-        zero |= {part: {"device": "cpu"} for part in parts}
+        zero |= {ZERO_OPTIONS[part]: {"device": place} for part, place in offloaded(spec, True).items()}
+    if spec.distributed.offload and not offloaded(spec, True):
+        raise BadInput("distributed.offload is true, but distributed.config turns all offloading off. Remove one")
     config: dict[str, Any] = {
         "train_batch_size": "auto",
         "train_micro_batch_size_per_gpu": "auto",
@@ -66,9 +68,8 @@ def deepspeed_config(spec: Spec, offload: bool = False) -> dict[str, Any]:
         "fp16": {"enabled": "auto"},
         "zero_optimization": zero,
     }
-    if (
-        offload
-    ):  # DeepSpeed's own Adam for the host would have to be compiled, and is not the optimizer that was asked for
+    # DeepSpeed's own Adam for the host would have to be compiled, and is not the optimizer that was asked for.
+    if offload:
         config["zero_force_ds_cpu_optimizer"] = False
     return _overlaid(config, spec.distributed.config or {}, "")
 

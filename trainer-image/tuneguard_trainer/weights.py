@@ -1,6 +1,7 @@
 """Loads the model that a job trains: in the right types, quantized or not, with its adapter and its head."""
 
 import logging
+import os
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from trl.chat_template_utils import get_chat_template_end_of_turn_token_id
 
 from tuneguard.api.spec import Lora, Model, Spec
 from tuneguard.api.status import Settings
+from tuneguard_trainer import hub_kernels
 from tuneguard_trainer.errors import blaming
 from tuneguard_trainer.methods.table import Recipe
 from tuneguard_trainer.model import BaseModel
@@ -36,6 +38,7 @@ def read_weights(base: BaseModel, recipe: Recipe, dtype: torch.dtype, **options:
             config=base.config,
             dtype=dtype,
             ignore_mismatched_sizes=recipe.task == "SEQ_CLS",  # a head for other classes is replaced
+            use_kernels=hub_kernels.asked_for(os.environ),
             **base.hub_options,
             **options,
         )
@@ -59,6 +62,8 @@ def load_model(spec: Spec, base: BaseModel, recipe: Recipe, compute: torch.dtype
                 base.config, dtype=dtype, attn_implementation=attention, trust_remote_code=base.trust_remote_code
             )
         model.tie_weights()
+        if hub_kernels.asked_for(os.environ):  # as reading the weights does
+            model.set_use_kernels(True)
         report = {}
     else:
         options = {"attn_implementation": attention, "output_loading_info": True} | _quantized(spec, compute, ranks)

@@ -42,6 +42,9 @@ class PodOptions(Section):
     """The pods' PriorityClass."""
     runtime_class_name: Name | None = None
     """The pods' RuntimeClass."""
+    security_context: KubernetesObject | None = None
+    """Laid over the pods' security context. A container's own fields, such as capabilities, go to the trainer and the
+    guard."""
     labels: dict[str, str] = {}
     """More labels for the pods."""
     annotations: dict[str, str] = {}

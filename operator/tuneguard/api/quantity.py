@@ -45,3 +45,8 @@ def readable(size: int) -> str:
     if size < 2**20:
         return f"{size / 2**10:,.0f} KiB"
     return f"{size / 2**30:,.2f} GiB" if size >= 2**30 else f"{size / 2**20:,.0f} MiB"
+
+
+def rounded_up(size: int) -> str:
+    """The quantity that holds so many bytes, for a spec."""
+    return f"{math.ceil(size / 2**30)}Gi" if size > 8 * 2**30 else f"{math.ceil(size / 2**20)}Mi"

@@ -112,6 +112,16 @@ class Error(Record):
     text: str
     cause: Cause | None = None
     """Set when the trainer raised the error itself, and so knows."""
+    needed: Size | None = None
+    """As in a verdict."""
+
+
+class HostRoom(Record):
+    """The host memory of one pod, in bytes."""
+
+    available: Size
+    with_offload: Size
+    """What the job would need, were it offloaded."""
 
 
 class ScriptFacts(Record):
@@ -175,6 +185,7 @@ class Heartbeat(Record):
     """What those recoveries have made of the attempt's settings."""
     leak: Leak | None = None
     script: ScriptFacts | None = None
+    host: HostRoom | None = None
     error: Error | None = None
 
 
@@ -213,6 +224,8 @@ class Verdict(Record):
     figures: OomFigures | None = None
     killed: bool = False
     """The memory limit killed it, as opposed to an allocator that refused."""
+    needed: Size | None = None
+    """Nothing has run out yet: the trainer stopped because it will need so many bytes of disk or host memory."""
     hung: bool = False
     """The guard ended it, because its ranks had gone silent."""
 

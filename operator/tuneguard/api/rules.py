@@ -143,6 +143,12 @@ RULES = [
     _only_for("deepspeed", "zeroStage"),
     _only_for("deepspeed", "config"),
     Rule(
+        "spec.distributed.offload",
+        "offload needs strategy: fsdp or deepspeed, which one GPU can run too",
+        f"!has({_D}.offload) || !{_D}.offload || {_D}.strategy != 'ddp'",
+        lambda job: not job.spec.distributed.offload or job.spec.distributed.strategy != "ddp",
+    ),
+    Rule(
         "spec.distributed.sharding",
         "hybrid shards within a node, so it needs at least 2 processes per node",
         f"!has({_D}.sharding) || {_D}.sharding != 'hybrid' || {_PER_NODE} > 1",
@@ -222,6 +228,7 @@ RULES = [
     _not_for_scripts("training.epochs", _OWN_ARGUMENTS, "double(self.spec.training.epochs) == 1.0"),
     _not_for_scripts("training.args", _OWN_ARGUMENTS, "size(dyn(self.spec.training.args)) == 0"),
     _not_for_scripts("training.maxLength", "the script tokenizes its own rows"),
+    _not_for_scripts("training.tokenBudget", "a script's slices are bounded in rows"),
     _not_for_scripts("recovery.minLength", "a script's rows are never truncated"),
     *(_owned(option, reason) for option, (_, reason) in OWNED_ARGS.items()),
 ]

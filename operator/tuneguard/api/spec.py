@@ -7,6 +7,7 @@ from pydantic import Field
 
 from tuneguard.api.base import Section, Text
 from tuneguard.api.dataset import Dataset
+from tuneguard.api.devices import is_gpu, may_be_gpu
 from tuneguard.api.pod_options import KubernetesObject as KubernetesObject
 from tuneguard.api.pod_options import Name, PodOptions
 from tuneguard.api.quantity import Quantity, amount
@@ -78,6 +79,9 @@ class Training(Section):
     """Rows in one optimizer step, over all ranks. No remedy changes it. Default: 8 for each rank."""
     micro_batch_size: Count | None = None
     """The most rows in one slice. Default: a rank's whole share of the step."""
+    token_budget: Count | None = None
+    """The most tokens in one slice, padding included. A longer row runs alone. Default: only microBatchSize and
+    maxLength bound a slice."""
     max_length: Length | None = None
     """The most tokens in one row. Default: 2048, or the model's context if that is shorter."""
     epochs: float = Field(default=1, gt=0)
@@ -107,6 +111,9 @@ class Distributed(Section):
     """For deepspeed: 2 shards gradients and optimizer state, 3 the weights too. Default: 3."""
     config: dict[str, Any] | None = None
     """For deepspeed: settings laid over the generated DeepSpeed config."""
+    offload: bool | None = None
+    """For fsdp and deepspeed: keep the optimizer's state in host memory from the start, and sharded weights too.
+    Without it, the remedy offload does so once the GPU has run out."""
 
 
 class Resources(Section):
@@ -114,6 +121,15 @@ class Resources(Section):
     """The most that each pod's trainer may use, such as memory and nvidia.com/gpu."""
     requests: dict[str, Quantity] = Field(default={}, max_length=32)
     """What is set aside for each pod's trainer. Default: the limits."""
+
+
+class ResourceClaim(Section):
+    name: Name
+    """The claim's name within the pod."""
+    resource_claim_name: Name | None = None
+    """An existing ResourceClaim."""
+    resource_claim_template_name: Name | None = None
+    """A ResourceClaimTemplate, from which each pod gets a claim of its own."""
 
 
 class Storage(Section):
@@ -169,7 +185,8 @@ class EnvVar(Section):
 
 
 class Workload(Section):
-    """The part of the spec that a pod is told. An older trainer image would refuse a field that is added here."""
+    """The part of the spec that a pod is told. An older trainer image refuses a field that it does not know, so one
+    that is added here must be left out unless it is set."""
 
     method: Method = "sft"
     """What the model learns from: examples (sft), pairs (dpo), good and bad answers (kto), inputs and outputs
@@ -197,6 +214,8 @@ class Workload(Section):
     """How many ranks train, and how they share the model."""
     resources: Resources = Resources()
     """The resources of each pod's trainer."""
+    resource_claims: list[ResourceClaim] = Field(default=[], max_length=32, exclude_if=lambda it: not it)
+    """Claims for Dynamic Resource Allocation, as in a pod. The trainer gets all of them, and must find a GPU."""
     device_memory_limit: Quantity | None = None
     """A cap on each rank's allocator: a fraction of the GPU, or on a CPU this much above the loaded model."""
     storage: Storage = Storage()
@@ -231,6 +250,18 @@ class Spec(PodOptions, Workload):
     @property
     def gpus(self) -> int:
         return amount(self.resources.limits.get(GPU, 0))
+
+    @property
+    def devices(self) -> dict[str, int]:
+        """Each pod's resources that are GPUs or may be."""
+        asked = self.resources.requests | self.resources.limits
+        return {name: amount(count) for name, count in asked.items() if may_be_gpu(name) and amount(count)}
+
+    @property
+    def gpu_request(self) -> str | None:
+        """What says that the job is for a GPU, in words."""
+        claims = (f"the resource claim {claim.name}" for claim in self.resource_claims)
+        return next(filter(is_gpu, self.devices), None) or next(claims, None)
 
     @property
     def ranks_per_node(self) -> int:

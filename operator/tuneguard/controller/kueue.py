@@ -18,7 +18,10 @@ from tuneguard.controller.pod_view import Pod
 # A pod on a lost node never fails, so its group could never take the replacement.
 LOST_AFTER = timedelta(seconds=30)
 RELEASE = {"metadata": {"annotations": {names.RETRIABLE_ANNOTATION: "false"}}}
-_PLACEMENT = {"resources", "node_selector", "affinity", "tolerations", "priority_class_name", "runtime_class_name"}
+_PLACEMENT = {
+    *("resources", "resource_claims", "node_selector", "affinity", "tolerations"),
+    *("priority_class_name", "runtime_class_name"),
+}
 
 
 @dataclass(frozen=True)

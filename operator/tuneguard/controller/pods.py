@@ -22,7 +22,7 @@ LEADER_PORT = 29500
 
 _CACHE = "tuneguard-model-cache"
 _TOKEN_FOLDER = "/var/run/secrets/kubernetes.io/serviceaccount"
-_UNPRIVILEGED = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
+_ONLY_OF_CONTAINERS = {"allowPrivilegeEscalation", "capabilities", "privileged", "procMount", "readOnlyRootFilesystem"}
 # CUDA images ask the runtime for every GPU of the node, allotted or not.
 _NO_GPU = EnvVar(name="NVIDIA_VISIBLE_DEVICES", value="void")
 _SHARED_MOUNTS = [
@@ -41,6 +41,7 @@ def pod(job: FineTuneJob, node: int, config: Config, group: Membership | None = 
         "serviceAccountName": spec.service_account_name,
         "priorityClassName": spec.priority_class_name,
         "runtimeClassName": spec.runtime_class_name,
+        "resourceClaims": [claim.to_dict() for claim in spec.resource_claims],
     }
     return {
         "metadata": owned_metadata(job, name, labels) | {"annotations": annotations},
@@ -51,7 +52,7 @@ def pod(job: FineTuneJob, node: int, config: Config, group: Membership | None = 
             "shareProcessNamespace": True,  # the guard reads the trainer's cgroup through /proc
             "automountServiceAccountToken": spec.automount_service_account_token,
             "enableServiceLinks": False,
-            "securityContext": config.pod_security_context,
+            "securityContext": _pod_security(spec, config),
             "imagePullSecrets": [*config.image_pull_secrets, *spec.image_pull_secrets],
             "nodeSelector": spec.node_selector,
             "tolerations": spec.tolerations,
@@ -68,6 +69,20 @@ def pod(job: FineTuneJob, node: int, config: Config, group: Membership | None = 
             ],
         },
     }
+
+
+def _pod_security(spec: Spec, config: Config) -> KubernetesObject:
+    own = {name: value for name, value in (spec.security_context or {}).items() if name not in _ONLY_OF_CONTAINERS}
+    as_root = {"runAsNonRoot": False} if own.get("runAsUser") == 0 else {}
+    return config.pod_security_context | as_root | own
+
+
+def _container_security(spec: Spec) -> KubernetesObject:
+    """The guard's too: it may read the trainer's cgroup only if it has every capability that the trainer has."""
+    own = {name: value for name, value in (spec.security_context or {}).items() if name in _ONLY_OF_CONTAINERS}
+    added = own.get("capabilities", {})
+    capabilities = {"drop": ["ALL"]} | added if isinstance(added, dict) else added  # the API server refuses the rest
+    return {"allowPrivilegeEscalation": own.get("privileged") is True} | own | {"capabilities": capabilities}
 
 
 def _affinity(spec: Spec, settings: Settings) -> KubernetesObject | None:
@@ -117,7 +132,7 @@ def _helper(name: str, module: str, launch: Launch, config: Config) -> Kubernete
         "command": ["python", "-m", module],
         "env": [_NO_GPU.to_dict(), _variable(launch).to_dict()],
         "resources": config.guard_resources,
-        "securityContext": _UNPRIVILEGED | {"readOnlyRootFilesystem": True},
+        "securityContext": _container_security(launch.job.spec) | {"readOnlyRootFilesystem": True},
         "volumeMounts": [*_SHARED_MOUNTS, *([no_token] if launch.job.spec.automount_service_account_token else [])],
     }
 
@@ -146,7 +161,7 @@ def _trainer(job: FineTuneJob, launch: Launch, config: Config) -> KubernetesObje
         "env": [variable.to_dict() for variable in (*_environment(launch, config), _variable(launch))],
         "envFrom": [*job.spec.env_from, *secret],
         "resources": _resources(job),
-        "securityContext": _UNPRIVILEGED,
+        "securityContext": _container_security(job.spec),
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "volumeMounts": [*_SHARED_MOUNTS, *([] if own_shm else [shm]), *cache, *job.spec.volume_mounts],
     }
@@ -170,7 +185,7 @@ def _environment(launch: Launch, config: Config) -> list[EnvVar]:
         defaults["PYTHONUNBUFFERED"] = "1"
         owned |= command_variables(launch)
     listed = [EnvVar(name=name, value=value) for name, value in defaults.items()]
-    listed += [*([] if job.spec.gpus else [_NO_GPU]), *config.trainer_env, *job.spec.env]
+    listed += [*([] if job.spec.devices or job.spec.resource_claims else [_NO_GPU]), *config.trainer_env, *job.spec.env]
     listed += [EnvVar(name=name, value=value) for name, value in owned.items()]
     variables = {variable.name: variable for variable in listed}
     if job.status.attempts[-1].settings.expandable_segments:
@@ -186,4 +201,5 @@ def _resources(job: FineTuneJob) -> KubernetesObject:
     raised = job.status.attempts[-1].settings.memory_limit
     if raised is not None and "memory" in limits and amount(raised) > amount(limits["memory"]):
         limits["memory"] = requests["memory"] = raised
-    return {"limits": limits, "requests": requests}
+    claims = [{"name": claim.name} for claim in job.spec.resource_claims]
+    return {"limits": limits, "requests": requests} | ({"claims": claims} if claims else {})

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tuneguard.api.records import Activity, ScriptFacts, SliceShape, Verdict
+from tuneguard.api.records import Activity, HostRoom, ScriptFacts, SliceShape, Verdict
 from tuneguard.api.spec import Spec
 from tuneguard.api.status import Attempt, Cause, Settings
 
@@ -44,6 +44,11 @@ class Case:
     def script(self) -> ScriptFacts | None:
         """Absent until a script calls `tuneguard_trainer.train`."""
         return self.verdict.heartbeat.script if self.verdict.heartbeat else None
+
+    @property
+    def host_room(self) -> HostRoom | None:
+        """Absent until the trainer knows the model's size."""
+        return self.verdict.heartbeat.host if self.verdict.heartbeat else None
 
     @property
     def slice(self) -> SliceShape | None:

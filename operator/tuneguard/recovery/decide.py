@@ -10,6 +10,7 @@ from tuneguard.api.status import Cause, Phase
 from tuneguard.recovery import gang, ledger, lifecycle, sentences
 from tuneguard.recovery.case import Case
 from tuneguard.recovery.decision import Decision, Notice
+from tuneguard.recovery.devices import unused_devices
 from tuneguard.recovery.diagnosis import failure, root_cause
 from tuneguard.recovery.failure_policy import GiveUp, respond
 from tuneguard.recovery.leak import blame_leak
@@ -146,6 +147,9 @@ def _hear(spec: Spec, decision: Decision, heartbeat: Heartbeat, now: datetime) -
         decision.recoveries.append((each.cause, each.remedy))
         decision.notices.append(Notice(status.attempt, "Recovered", each.message, warning=True, number=each.number))
     if heartbeat.progress:
+        is_first = all(each.resumed_from_step is None for each in status.attempts)
+        if is_first and (unused := unused_devices(spec, heartbeat)):
+            decision.notices.append(Notice(status.attempt, "UnusedDevices", unused, warning=True))
         ledger.record_progress(spec, status, heartbeat.progress)
         if warning := ledger.record_zero_loss(status, heartbeat.progress, now):
             decision.notices.append(Notice(status.attempt, "LossAtZero", warning, warning=True))

@@ -45,7 +45,7 @@ def diagnose(evidence: Evidence) -> Verdict:
     if evidence.oom_killed:
         return failure(Cause.HOST_OOM, "killed at the memory limit", heartbeat).model_copy(update={"killed": True})
     if error and error.cause:
-        return failure(error.cause, error.text, heartbeat)
+        return failure(error.cause, error.text, heartbeat).model_copy(update={"needed": error.needed})
     if evidence.exit_code == -signal.SIGBUS:
         return failure(Cause.SHM_EXHAUSTED, "a bus error", heartbeat)
 
@@ -55,7 +55,10 @@ def diagnose(evidence: Evidence) -> Verdict:
     reading = read_log([text.encode(errors="replace")], origin, activity, fatal=error is not None)
     if reading.cause is Cause.UNKNOWN:
         return failure(Cause.UNKNOWN, text if error else _silent_end(evidence), heartbeat)
-    return failure(reading.cause, reading.quotes[0].text, heartbeat).model_copy(update={"figures": reading.figures})
+    detail = reading.quotes[0].text
+    if reading.cause is Cause.USER_ERROR and reading.advice:  # the job ends here, and no other sentence follows
+        detail = f"{one_line(detail, MAX_DETAIL_BYTES - len(reading.advice) - 2).rstrip('.')}. {reading.advice}"
+    return failure(reading.cause, detail, heartbeat).model_copy(update={"figures": reading.figures})
 
 
 def _silent_end(evidence: Evidence) -> str:

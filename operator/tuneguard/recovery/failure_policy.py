@@ -53,6 +53,8 @@ def respond(case: Case, retries: int) -> Relaunch | GiveUp:
 
 def _why_no_retry_can_help(case: Case) -> GiveUp | None:
     cause = case.verdict.cause
+    if case.verdict.needed:
+        return GiveUp(sentences.no_room_for(case, case.verdict.needed))
     if cause in _FINAL:
         return GiveUp(_FINAL[cause])
     if cause is Cause.DIVERGED:

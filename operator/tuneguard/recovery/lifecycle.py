@@ -18,6 +18,7 @@ _SURROUNDINGS = {
     *("image", "image_pull_secrets", "env", "env_from", "volumes", "volume_mounts", "model_cache", "export"),
     *("script", "command", "args", "service_account_name", "automount_service_account_token"),
     *("node_selector", "affinity", "tolerations", "priority_class_name", "runtime_class_name"),
+    *("security_context", "resource_claims"),
 }
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tuneguard.api.allocator import has_expandable_segments
+from tuneguard.api.offload import offloaded
 from tuneguard.api.quantity import amount, readable
 from tuneguard.api.records import Activity, SliceShape
 from tuneguard.api.spec import DEFAULT_MAX_LENGTH, Remedy, Spec
@@ -15,6 +16,10 @@ from tuneguard.recovery.case import GPU_OOM, OUT_OF_MEMORY, Case
 IN_STEP_REMEDIES = (Remedy.REDUCE_BATCH, Remedy.ACTIVATION_CHECKPOINTING)
 """Those that need no relaunch."""
 MEMORY_GROWTH, SHM_GROWTH = 1.5, 4
+HEADROOM = 1.1
+"""Above a need that was worked out, and not measured."""
+GPU_PADDING = 128
+"""On some cards, such as the H100, TRL pads each slice to a multiple of this."""
 # /dev/shm counts towards the memory limit. This bounds it where there is none.
 MAX_SHM_BYTES = 64 * 2**30
 
@@ -28,15 +33,18 @@ class Treatment:
 
 
 def first_settings(spec: Spec) -> Settings:
+    offload = spec.distributed.offload or None
     if spec.is_script:
-        return Settings(expandable_segments=has_expandable_segments(spec.plain_env))
+        return Settings(expandable_segments=has_expandable_segments(spec.plain_env), offload=offload)
     share = spec.batch_size // spec.ranks
     rows = min(spec.training.micro_batch_size or share, share)
     length = spec.training.max_length or DEFAULT_MAX_LENGTH
+    padded = math.ceil(length / GPU_PADDING) * GPU_PADDING if spec.gpu_request else length
     args = spec.training.args
     return Settings(
         micro_batch_size=rows,
-        token_budget=rows * length,
+        token_budget=spec.training.token_budget or rows * padded,
+        offload=offload,
         max_length=length,
         expandable_segments=has_expandable_segments(spec.plain_env),
         activation_checkpointing=bool(args.get("activation_checkpointing", args.get("gradient_checkpointing", True))),
@@ -102,16 +110,28 @@ def _activation_checkpointing(case: Case) -> Treatment | None:
     return _changed(case, Remedy.ACTIVATION_CHECKPOINTING, phrase, activation_checkpointing=True)
 
 
+def _limit_that_holds(case: Case, needed: int) -> int | None:
+    """In MiB, if the job's own limit is what is short, and it may have more."""
+    current, most = memory_limit(case.spec, case.settings), amount(case.spec.recovery.max_memory or 0)
+    mebibytes = min(int(needed * HEADROOM), most) // 2**20
+    return mebibytes if current and current < needed <= mebibytes * 2**20 else None
+
+
+def _with_memory(case: Case, mebibytes: int) -> Treatment:
+    phrase = f"with a memory limit of {readable(mebibytes * 2**20)}"
+    return _changed(case, Remedy.RAISE_MEMORY, phrase, memory_limit=f"{mebibytes}Mi")
+
+
 def _raise_memory(case: Case) -> Treatment | None:
+    if case.verdict.needed:
+        enough = _limit_that_holds(case, case.verdict.needed)
+        return _with_memory(case, enough) if enough else None
     current, most = memory_limit(case.spec, case.settings), case.spec.recovery.max_memory
     at_the_limit = case.verdict.killed or (case.verdict.cause is Cause.SHM_EXHAUSTED and not case.spec.shm_volume)
     if not at_the_limit or not current or most is None:
         return None
     mebibytes = min(int(current * MEMORY_GROWTH), amount(most)) // 2**20
-    if mebibytes * 2**20 <= current:
-        return None
-    phrase = f"with a memory limit of {readable(mebibytes * 2**20)}"
-    return _changed(case, Remedy.RAISE_MEMORY, phrase, memory_limit=f"{mebibytes}Mi")
+    return _with_memory(case, mebibytes) if mebibytes * 2**20 > current else None
 
 
 def _truncate(case: Case) -> Treatment | None:
@@ -127,14 +147,25 @@ def _truncate(case: Case) -> Treatment | None:
     return _changed(case, Remedy.TRUNCATE, phrase, max_length=length, token_budget=budget)
 
 
+def could_offload(case: Case) -> bool:
+    """Whether it would take anything off the GPU, given host memory enough."""
+    if case.verdict.cause not in GPU_OOM or (case.spec.is_script and not (case.script and case.script.can_offload)):
+        return False
+    return offloaded(case.spec, True) != offloaded(case.spec, bool(case.settings.offload))
+
+
 def _offload(case: Case) -> Treatment | None:
-    if case.verdict.cause not in GPU_OOM or case.settings.offload or case.spec.distributed.strategy == "ddp":
+    if not could_offload(case):
         return None
-    if case.spec.is_script and not (case.script and case.script.can_offload):
+    weights = "the weights and " * ("weights" in offloaded(case.spec, True))
+    phrase, room = f"with {weights}the optimizer's state in host memory", case.host_room
+    if room is None or room.with_offload <= room.available:
+        return _changed(case, Remedy.OFFLOAD, phrase, offload=True)
+    enough = _limit_that_holds(case, room.with_offload)
+    if enough is None or not case.spec.recovery.allows(Remedy.RAISE_MEMORY):
         return None
-    if case.spec.zero_stage != 2:
-        return _changed(case, Remedy.OFFLOAD, "with the weights and the optimizer's state in host memory", offload=True)
-    return _changed(case, Remedy.OFFLOAD, "with the optimizer's state in host memory", offload=True)
+    phrase += f", and a memory limit of {readable(enough * 2**20)}"
+    return _changed(case, Remedy.OFFLOAD, phrase, offload=True, memory_limit=f"{enough}Mi")
 
 
 def _gather_on_cpu(case: Case) -> Treatment | None:
@@ -187,20 +218,15 @@ _REMEDIES: dict[Remedy, Callable[[Case], Treatment | None]] = {
     Remedy.BF16: _bf16,
 }
 # Remedies that keep the result come first. Loading, the optimizer and saving involve no slice.
+_MORE_ROOM = [Remedy.EXPANDABLE_SEGMENTS, Remedy.OFFLOAD, Remedy.RAISE_MEMORY]
 _BY_ACTIVITY = {
-    Activity.TRAIN: [
-        Remedy.REDUCE_BATCH,
-        Remedy.ACTIVATION_CHECKPOINTING,
-        Remedy.EXPANDABLE_SEGMENTS,
-        Remedy.RAISE_MEMORY,
-        Remedy.TRUNCATE,
-    ],
-    Activity.REFERENCE: [Remedy.REDUCE_BATCH, Remedy.EXPANDABLE_SEGMENTS, Remedy.RAISE_MEMORY, Remedy.TRUNCATE],
-    Activity.EVAL: [Remedy.REDUCE_BATCH, Remedy.EXPANDABLE_SEGMENTS, Remedy.RAISE_MEMORY],
+    Activity.TRAIN: [Remedy.REDUCE_BATCH, Remedy.ACTIVATION_CHECKPOINTING, *_MORE_ROOM, Remedy.TRUNCATE],
+    Activity.REFERENCE: [Remedy.REDUCE_BATCH, *_MORE_ROOM, Remedy.TRUNCATE],
+    Activity.EVAL: [Remedy.REDUCE_BATCH, *_MORE_ROOM],
     Activity.SCRIPT: [Remedy.EXPANDABLE_SEGMENTS, Remedy.RAISE_MEMORY],
     Activity.LOAD: [Remedy.OFFLOAD, Remedy.RAISE_MEMORY],
     Activity.OPTIMIZER: [Remedy.OFFLOAD, Remedy.RAISE_MEMORY],
-    Activity.SAVE: [Remedy.GATHER_ON_CPU, Remedy.RAISE_MEMORY],
+    Activity.SAVE: [Remedy.GATHER_ON_CPU, Remedy.OFFLOAD, Remedy.RAISE_MEMORY],
 }
 _BESIDE_A_GPU = [Remedy.FEWER_LOADER_WORKERS, Remedy.RAISE_MEMORY]
 _BY_OTHER_CAUSE: dict[Cause | None, list[Remedy]] = {
@@ -212,6 +238,8 @@ _BY_OTHER_CAUSE: dict[Cause | None, list[Remedy]] = {
 def _order(case: Case) -> list[Remedy]:
     if case.verdict.cause not in OUT_OF_MEMORY:
         return _BY_OTHER_CAUSE.get(case.verdict.cause, [])
+    if case.verdict.needed:
+        return [Remedy.RAISE_MEMORY]
     if not case.on_device:
         return _BESIDE_A_GPU
     first = [Remedy.EXPANDABLE_SEGMENTS] if case.verdict.cause is Cause.GPU_OOM_FRAGMENTATION else []

@@ -1,11 +1,11 @@
 """Tells a failure in plain words: what happened, with figures, and what to do."""
 
-from tuneguard.api.quantity import amount, readable
+from tuneguard.api.quantity import amount, readable, rounded_up
 from tuneguard.api.records import Activity, Heartbeat, Verdict
 from tuneguard.api.status import Cause
 from tuneguard.recovery.case import GPU_OOM, OUT_OF_MEMORY, Case
 from tuneguard.recovery.diagnosis import one_line
-from tuneguard.recovery.remedies import memory_limit, treatments
+from tuneguard.recovery.remedies import HEADROOM, could_offload, memory_limit, treatments
 
 _HEADLINES = {
     Cause.GPU_OOM_FOREIGN: "Other processes filled the GPU",
@@ -57,7 +57,7 @@ def _place(verdict: Verdict, heartbeat: Heartbeat) -> str:
 
 def what_happened(case: Case) -> str:
     verdict, heartbeat = case.verdict, case.verdict.heartbeat
-    if verdict.cause is None or verdict.cause is Cause.USER_ERROR:
+    if verdict.cause is None or verdict.cause is Cause.USER_ERROR or verdict.needed:
         return full_stop(verdict.detail)
     where = f" {_place(verdict, heartbeat)}" if heartbeat else ""
     if heartbeat and case.spec.ranks > 1 and verdict.cause is not Cause.PREEMPTED and not verdict.hung:
@@ -103,6 +103,19 @@ def no_larger_shm(case: Case) -> str:
     return " ".join([*_forbidden(case), f"{advice}{own}."])
 
 
+def no_room_for(case: Case, needed: int) -> str:
+    if case.verdict.cause is Cause.DISK_FULL:
+        return "Free some space, or use a larger volume. storage.size sets the size of a new claim."
+    return " ".join([*_forbidden(case), f"To make it fit, {_more_host_memory(case, needed)}."])
+
+
+def _more_host_memory(case: Case, needed: int) -> str:
+    limit = memory_limit(case.spec, case.settings)
+    if limit and limit < needed:
+        return f"raise resources.limits.memory to {rounded_up(int(needed * HEADROOM))}"
+    return f"use a machine with more than {readable(needed)} of free memory"
+
+
 def no_remedy_left(case: Case) -> str:
     """What was tried, and what would fit."""
     tried = dict.fromkeys(remedy for attempt in case.attempts for remedy in attempt.remedies)
@@ -118,9 +131,12 @@ def no_remedy_left(case: Case) -> str:
 
 def _ways_to_fit(case: Case) -> list[str]:
     spec = case.spec
-    ways = [_more_memory(case)]
+    ways, room = [_more_memory(case)], case.host_room
     if not case.on_device:
         return ways
+    if room and room.with_offload > room.available and could_offload(case):
+        short = f"needs {readable(room.with_offload)} of host memory and has {readable(room.available)}"
+        ways.append(f"{_more_host_memory(case, room.with_offload)} for offload, which {short}")
     if spec.is_script:
         if case.script is None:
             ways.append("call tuneguard_trainer.train(trainer) in place of trainer.train(), which allows reduceBatch")

@@ -78,7 +78,7 @@ class Rehearsal:
         lengths, answers = np.minimum(source.lengths, source.max_length), source.answer_lengths
         found = worst_slices(
             steps,
-            lambda numbers: stepping.padded(lengths[numbers].tolist()),
+            lambda numbers: self._trainer.padded(lengths[numbers].tolist()),
             lambda numbers: answers[numbers].tolist(),
             stepping.ranks.size,
             stepping.limits(activity),

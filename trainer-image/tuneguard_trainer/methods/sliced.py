@@ -5,7 +5,7 @@ tokens, or its rows), those means add up to the mean over the whole step.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -57,6 +57,11 @@ class SlicedSteps(Trainer):
 
     def collate(self, rows: list[Row]) -> Batch:
         raise NotImplementedError
+
+    def padded(self, lengths: Sequence[int]) -> list[int]:
+        """The lengths to which the collator pads these rows, each on its own. TRL has settled "auto" by now."""
+        multiple = getattr(self.args, "pad_to_multiple_of", None) or 1
+        return [math.ceil(max(length, 2) / multiple) * multiple for length in lengths]
 
     def items(self, row: Row, metric: str = "loss") -> int:
         """How much the row counts in the mean of the loss, or of another metric."""
@@ -123,13 +128,13 @@ class SlicedSteps(Trainer):
     def slices(self, rows: list[Row], activity: Activity, plan: list[list[int]] | None = None) -> Iterator[Slice]:
         """This rank's slices. Each is published in the heartbeat before it is handed out."""
         stepping, reporter = self.stepping, self.stepping.reporter
-        lengths = stepping.padded([row.length for row in rows])
+        lengths, (shortest,) = self.padded([row.length for row in rows]), self.padded([2])
         if plan is None:
             plans = plan_step(lengths, stepping.ranks.size, stepping.limits(activity))
             plan = plans[stepping.ranks.rank]
             self.planned_tokens = sum(len(each) * lengths[each[0]] for share in plans for each in share if each)
         for index, positions in enumerate(plan):
-            shape = SliceShape(rows=max(len(positions), 1), length=lengths[positions[0]] if positions else 2)
+            shape = SliceShape(rows=max(len(positions), 1), length=lengths[positions[0]] if positions else shortest)
             reporter.begin(activity, shape)
             if activity is not Activity.EVAL or can_repeat_evaluation(self):
                 stepping.safeguards.stop.check()

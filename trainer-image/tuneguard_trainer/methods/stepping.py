@@ -1,7 +1,5 @@
 """What a built-in method's trainer works with, and how it cuts a step under the current settings."""
 
-import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tuneguard.api.records import Activity, Launch
@@ -31,8 +29,3 @@ class Stepping:
         budget = eval_token_budget(settings) if activity is Activity.EVAL else settings.token_budget
         sharded = spec.distributed.strategy != "ddp" and spec.ranks > 1
         return SliceLimits(settings.micro_batch_size, budget, slice_overhead(self.ranks.on_gpu, sharded))
-
-    def padded(self, lengths: Sequence[int]) -> list[int]:
-        """The lengths to which the collator would pad these rows, each on its own."""
-        multiple = self.launch.job.spec.training.args.get("pad_to_multiple_of") or 1
-        return [math.ceil(max(length, 2) / multiple) * multiple for length in lengths]

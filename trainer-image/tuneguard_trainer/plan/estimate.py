@@ -27,8 +27,8 @@ class Peak:
 
 
 class Estimator:
-    def __init__(self, spec: Spec, tracer: Tracer, offload: bool = False) -> None:
-        self.spec, self.tracer, self.footprint = spec, tracer, footprint(spec, tracer, offload)
+    def __init__(self, spec: Spec, tracer: Tracer) -> None:
+        self.spec, self.tracer, self.footprint = spec, tracer, footprint(spec, tracer)
         self.share = spec.batch_size // spec.ranks
         """The rows that a rank has of each step."""
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from tuneguard.api.base import BadInput
+from tuneguard.api.offload import offloaded
 from tuneguard.api.plan import Parts
 from tuneguard.api.spec import Spec
 from tuneguard_trainer.plan.trace import Moment, Tracer, Update, Weight
@@ -19,10 +20,12 @@ _FLOAT32 = 4
 class Footprint:
     """DDP, or one rank: everything is whole. The optimizer's state is counted, as in every step after the first."""
 
-    def __init__(self, spec: Spec, tracer: Tracer, offload: bool) -> None:
-        self.spec, self.tracer, self.offload = spec, tracer, offload
+    def __init__(self, spec: Spec, tracer: Tracer) -> None:
+        self.spec, self.tracer = spec, tracer
         self.trained = [each for each in tracer.weights if each.trained]
-        self.host_bytes = 0
+        self.offloaded = offloaded(spec, bool(spec.distributed.offload)) if tracer.on_gpu else {}
+        self.gradients = sum(each.size for each in self.trained)
+        """On one device, at the end of a backward pass."""
 
     def during(self, moments: list[Moment], follows_another: bool) -> Iterator[Parts]:
         """`follows_another`: an earlier slice of the step has left its gradients."""
@@ -36,7 +39,7 @@ class Footprint:
             yield rest.model_copy(update=changes)
 
     def at_update(self) -> Parts:
-        update, gradients = self._update(self.trained), sum(each.size for each in self.trained)
+        update, gradients = self._update(self.trained), self.gradients
         return Parts(
             weights=self.tracer.model_bytes,
             gradients=gradients,
@@ -60,15 +63,14 @@ class Footprint:
 class Fsdp(Footprint):
     """Each tensor is cut along its first dimension. A block is gathered while it runs, and so is the next one."""
 
-    def __init__(self, spec: Spec, tracer: Tracer, offload: bool) -> None:
-        super().__init__(spec, tracer, offload)
+    def __init__(self, spec: Spec, tracer: Tracer) -> None:
+        super().__init__(spec, tracer)
         self.ways = spec.ranks_per_node if spec.distributed.sharding == "hybrid" else spec.ranks
         shards = [self._shard(each) for each in tracer.weights]
         self.weights = sum(each.size for each in shards)
         self.gradients = sum(each.size for each in shards if each.trained)
         self.update = self._update(each for each in shards if each.trained)
-        if offload:
-            self.host_bytes = self.weights + self.gradients + self.update.state
+        if self.offloaded:
             self.weights, self.gradients, self.update = 0, 0, Update(0, 0)
 
     def _shard(self, weight: Weight) -> Weight:
@@ -115,9 +117,9 @@ class Fsdp(Footprint):
 class Zero(Footprint):
     """The optimizer works on a flat float32 copy of the rank's share. Stage 3 shards the weights too."""
 
-    def __init__(self, spec: Spec, tracer: Tracer, offload: bool) -> None:
-        super().__init__(spec, tracer, offload)
-        self._options: dict[str, Any] = deepspeed_config(spec, offload)["zero_optimization"]
+    def __init__(self, spec: Spec, tracer: Tracer) -> None:
+        super().__init__(spec, tracer)
+        self._options: dict[str, Any] = deepspeed_config(spec)["zero_optimization"]
         self.width, self.third_stage = tracer.compute.itemsize, spec.zero_stage == 3
         self.share = math.ceil(sum(each.elements for each in self.trained) / spec.ranks)
         self.weights = self._by_block(tracer.weights).total() // (spec.ranks if self.third_stage else 1)
@@ -127,13 +129,12 @@ class Zero(Footprint):
         self.state, self.scratch = self.share * _FLOAT32 + update.state * self.share // self.group, update.scratch
         overlapping = self._options.get("overlap_comm") and not self.third_stage
         self.bucket = self._option("reduce_bucket_size", tracer.hidden_size**2) * self.width * (2 if overlapping else 1)
-        if self._offloads("offload_optimizer"):
-            self.host_bytes += self.state + self.share * _FLOAT32
+        if "optimizer" in self.offloaded:
             self.gradients = self.state = self.scratch = self.group = 0
             if not self.third_stage:
                 self.bucket += max(each.elements for each in self.trained) * self.width
-        if self.third_stage and self._offloads("offload_param"):
-            self.host_bytes, self.weights = self.host_bytes + self.weights, 0
+        if "weights" in self.offloaded:
+            self.weights = 0
 
     def _option(self, name: str, automatic: float) -> int:
         value = self._options.get(name, "auto")
@@ -141,10 +142,6 @@ class Zero(Footprint):
             return max(int(automatic if value == "auto" else float(value)), 1)
         except (TypeError, ValueError, OverflowError):
             raise BadInput(f"distributed.config.zero_optimization.{name} must be a number, not {value!r}") from None
-
-    def _offloads(self, part: str) -> bool:
-        asked = self._options.get(part)
-        return self.tracer.on_gpu and isinstance(asked, dict) and asked.get("device", "none") != "none"
 
     def during(self, moments: list[Moment], follows_another: bool) -> Iterator[Parts]:
         gathered = self._gathered() if self.third_stage else {}
@@ -194,5 +191,5 @@ class Zero(Footprint):
         )
 
 
-def footprint(spec: Spec, tracer: Tracer, offload: bool = False) -> Footprint:
-    return {"ddp": Footprint, "fsdp": Fsdp, "deepspeed": Zero}[spec.distributed.strategy](spec, tracer, offload)
+def footprint(spec: Spec, tracer: Tracer) -> Footprint:
+    return {"ddp": Footprint, "fsdp": Fsdp, "deepspeed": Zero}[spec.distributed.strategy](spec, tracer)

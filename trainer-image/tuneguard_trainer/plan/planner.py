@@ -5,8 +5,11 @@ from pathlib import Path
 from tuneguard.api.plan import Device, Plan
 from tuneguard.api.quantity import amount, readable
 from tuneguard.api.spec import Remedy, Spec
+from tuneguard.recovery.devices import idle_cards
 from tuneguard.recovery.remedies import first_settings
-from tuneguard_trainer.model import BaseModel, find_model
+from tuneguard_trainer.model import BaseModel, could_be_hub_id, find_model
+from tuneguard_trainer.needs.host import offload_bytes
+from tuneguard_trainer.plan import beside_device
 from tuneguard_trainer.plan.estimate import Estimator
 from tuneguard_trainer.plan.room import Limit
 from tuneguard_trainer.plan.skeleton import LEFT_OUT_ARGS, traced_attention
@@ -16,10 +19,19 @@ from tuneguard_trainer.plan.workload import find_workload
 
 
 def make_plan(
-    spec: Spec, inputs: Path, scratch: Path, device_memory: int | None = None, device: Device | None = None
+    spec: Spec,
+    inputs: Path,
+    scratch: Path,
+    device_memory: int | None = None,
+    device: Device | None = None,
+    real_name: str | None = None,
 ) -> Plan:
-    device = device or ("gpu" if spec.gpus else "cpu")
+    """`real_name` is the job's own model.name, if the spec has a stand-in for it."""
+    device = device or ("gpu" if spec.gpu_request else "cpu")
     base = find_model(spec.model, inputs, None)
+    downloads = base.commit is not None
+    if real_name:
+        downloads = could_be_hub_id(real_name) and not (inputs / real_name).is_dir()
     workload = find_workload(spec, base, inputs, scratch / "tokens", device == "gpu")
 
     def tracer_for(variant: Spec) -> Tracer:
@@ -41,12 +53,18 @@ def make_plan(
         peak_in=peak.during,
         parts=peak.parts,
         worst_slice=peak.of_slice,
-        host_bytes=job.footprint.host_bytes or None,
+        all_gradient_bytes=job.footprint.gradients,
         lengths_from="data" if workload.from_data else "maxLength",
         one_row_bytes=job.least(workload),
         by_length=[job.of_row(each).of_slice for each in makers],
         notes=workload.notes + _notes(spec, base, device, device_memory),
     )
+    _add_host(plan, job)
+    plan.storage = beside_device.storage_need(job, workload.steps, scratch / "tokens", downloads)
+    plan.storage_bytes = plan.storage.total
+    plan.fits_storage = None if spec.storage.claim_name else plan.storage_bytes <= amount(spec.storage.size)
+    if downloads and spec.model_cache:
+        plan.notes.append(f"The download of {readable(beside_device.download_bytes(job))} goes to modelCache.")
     if device_memory is not None:
         limit = Limit(device_memory, is_cap=False)
     elif spec.device_memory_limit is not None and amount(spec.device_memory_limit):
@@ -55,22 +73,32 @@ def make_plan(
         return plan
 
     plan.room = room = limit.room(job)
-    plan.fits, one_fits = plan.peak_bytes <= room.usable_bytes, plan.one_row_bytes <= room.usable_bytes
-    plan.fits_with_smaller_slices = plan.fits or one_fits
+    all_fits, one_fits = plan.peak_bytes <= room.usable_bytes, plan.one_row_bytes <= room.usable_bytes
+    plan.fits = all_fits and plan.fits_host is not False
+    one_fits_host = beside_device.fits_host(job, plan.one_row_bytes) is not False
+    plan.fits_with_smaller_slices = plan.fits or (one_fits and one_fits_host)
     if one_fits:
         plan.largest_slice = job.widest(workload, room.usable_bytes, first_settings(spec).micro_batch_size).of_slice
-    elif not plan.fits:
+    elif not all_fits:
         plan.suggestions = Adviser(job, workload, limit, tracer_for).suggestions()
-    if one_fits and not plan.fits and not spec.recovery.allows(Remedy.REDUCE_BATCH):
-        plan.notes.append(
-            "recovery.remedies lacks reduceBatch, so only training.microBatchSize can make slices smaller."
-        )
+    if one_fits and not all_fits and not spec.recovery.allows(Remedy.REDUCE_BATCH):
+        plan.notes.append("recovery.remedies lacks reduceBatch, so the job will not make its slices smaller by itself.")
     return plan
 
 
+def _add_host(plan: Plan, job: Estimator) -> None:
+    spec = job.spec
+    plan.host_bytes, plan.host_peak_in = beside_device.host_need(job, plan.peak_bytes)
+    plan.memory_needed_bytes = beside_device.least_memory_limit(job, plan.peak_bytes)
+    plan.fits_host = beside_device.fits_host(job, plan.peak_bytes)
+    if job.footprint.offloaded:
+        in_pod = offload_bytes(spec, job.tracer.sizes, bool(spec.distributed.offload))
+        plan.offload_bytes = in_pod // spec.ranks_per_node
+
+
 def _notes(spec: Spec, base: BaseModel, device: Device, device_memory: int | None) -> list[str]:
-    notes = []
-    if device == "cpu" and not spec.gpus:
+    notes = [idle] if (idle := idle_cards(spec)) else []
+    if device == "cpu" and not spec.gpu_request:
         notes.append("The job asks for no GPU, so this is the plan for a CPU. --device gpu gives the other.")
     if device_memory and (cap := amount(spec.device_memory_limit or 0)) and cap < device_memory:
         notes.append(f"--device-memory stands in for deviceMemoryLimit, which would cap the job at {readable(cap)}.")

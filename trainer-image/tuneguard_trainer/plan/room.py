@@ -1,5 +1,6 @@
 """How much of a limit is left for tensors."""
 
+import math
 from dataclasses import dataclass
 
 from tuneguard.api.plan import Room
@@ -15,6 +16,10 @@ class Limit:
     size: int
     is_cap: bool
     """It is `deviceMemoryLimit`, which bounds only the allocator, and on a CPU starts above the loaded model."""
+
+    def needed_for(self, estimator: Estimator, tensors: int) -> int:
+        """The size of a GPU, or of the cap on one, that leaves room for so many bytes."""
+        return math.ceil(tensors / (1 - ALLOCATOR_SHARE)) + self.room(estimator).context_bytes
 
     def room(self, estimator: Estimator) -> Room:
         size, context = self.size, 0

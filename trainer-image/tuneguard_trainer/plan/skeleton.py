@@ -14,7 +14,7 @@ from transformers import PreTrainedTokenizerFast
 from transformers.initialization import no_init_weights
 
 from tuneguard.api.spec import Distributed, Spec
-from tuneguard.recovery.remedies import first_settings
+from tuneguard.recovery.remedies import GPU_PADDING, first_settings
 from tuneguard_trainer.config import build_config
 from tuneguard_trainer.data.schedule import Schedule
 from tuneguard_trainer.errors import blaming
@@ -52,9 +52,21 @@ def traced_attention(spec: Spec) -> str | None:
     return asked if asked in (None, "eager") else "sdpa"
 
 
+def planned_padding(spec: Spec, recipe: Recipe, on_gpu: bool) -> int:
+    """The multiple that slices are padded to. "auto" depends on the card, so a GPU is taken to be one that pads."""
+    if not hasattr(recipe.config, "pad_to_multiple_of"):
+        return 1
+    asked = spec.training.args.get("pad_to_multiple_of")
+    if asked in (None, "auto"):
+        return GPU_PADDING if on_gpu and spec.model.attn_implementation in (None, "sdpa") else 1
+    return max(int(asked), 1) if str(asked).isdigit() else 1
+
+
 def build_trainer(spec: Spec, base: BaseModel, classes: list[str], on_gpu: bool, folder: Path) -> Any:
     recipe, compute = recipe_for(spec, base), planned_dtype(spec, on_gpu)
     args = {name: value for name, value in spec.training.args.items() if name not in LEFT_OUT_ARGS + _WITHOUT_EFFECT}
+    if (multiple := planned_padding(spec, recipe, on_gpu)) > 1:
+        args["pad_to_multiple_of"] = multiple
     if spec.zero_stage and not on_gpu:
         args.setdefault("optim", "adamw_torch")
     alone = spec.model_copy(

@@ -8,15 +8,19 @@ import torch
 
 from tuneguard.api.base import BadInput
 from tuneguard.api.plan import Suggestion
+from tuneguard.api.quantity import amount, readable, rounded_up
 from tuneguard.api.spec import GPU, Distributed, Lora, Remedy, Resources, Spec
 from tuneguard.recovery.remedies import first_settings
+from tuneguard_trainer.plan import beside_device
 from tuneguard_trainer.plan.estimate import Estimator
 from tuneguard_trainer.plan.room import Limit
+from tuneguard_trainer.plan.skeleton import planned_dtype
 from tuneguard_trainer.plan.trace import Tracer
 from tuneguard_trainer.plan.workload import Workload
 
 _GPUS_PER_NODE = 8
 _GPU_COUNTS = (2, 4, 8, 16, 32, 64, 128)
+_LARGEST_GPU_BYTES = 288 * 10**9
 
 
 def _with(spec: Spec, section: str, **changes: Any) -> Spec:
@@ -32,7 +36,8 @@ def _on_gpus(spec: Spec, count: int) -> Spec:
     each = min(count, _GPUS_PER_NODE)
     shape = {"nodes": count // each, "processes_per_node": each, "sharding": None}
     sharded = Distributed(strategy="fsdp") if spec.distributed.strategy == "ddp" else spec.distributed
-    changes = {"distributed": sharded.model_copy(update=shape), "resources": Resources(limits={GPU: each})}
+    others = {name: size for name, size in spec.resources.limits.items() if name not in spec.devices}
+    changes = {"distributed": sharded.model_copy(update=shape), "resources": Resources(limits=others | {GPU: each})}
     return _with(spec.model_copy(update=changes), "training", batch_size=max(spec.batch_size, count))
 
 
@@ -44,21 +49,15 @@ class Adviser:
     tracer_for: Callable[[Spec], Tracer]
 
     def suggestions(self) -> list[Suggestion]:
-        """Those that fit come first, and among them those that keep the result."""
-        found = [*self._of_the_model(), *self._sharded(), *self._shorter()]
+        """Those that fit come first, and among them those that keep the result, and then the mildest."""
+        found = [*self._of_the_model(), *self._sharded(), *self._larger_gpu(), *self._shorter()]
         least = self.job.least(self.workload)
-        helpful = (each for each in found if each.fits or each.peak_bytes < 0.99 * least)
-        return sorted(helpful, key=lambda each: (not each.fits, each.changes_result, each.peak_bytes))
+        helpful = (each for each in found if _fits_device(each) or each.peak_bytes < 0.99 * least)
+        return sorted(helpful, key=lambda each: (not each.fits, not _fits_device(each), each.changes_result))
 
     def _judged(self, change: str, job: Estimator, changes_result: bool, length: int | None = None) -> Suggestion:
         peak = job.least(self.workload, length)
-        return Suggestion(
-            change=change,
-            peak_bytes=peak,
-            fits=peak <= self.limit.room(job).usable_bytes,
-            changes_result=changes_result,
-            host_bytes=job.footprint.host_bytes or None,
-        )
+        return _suggestion(change, job, peak, peak <= self.limit.room(job).usable_bytes, changes_result)
 
     def _tried(self, change: str, spec: Spec, changes_result: bool = True) -> Iterator[Suggestion]:
         try:
@@ -91,6 +90,9 @@ class Adviser:
         if tracer.on_gpu and tracer.compute is torch.float32:
             yield from add("model.dtype: bfloat16", _with(spec, "model", dtype="bfloat16"), True)
         if spec.lora is None:
+            in_bfloat16 = planned_dtype(spec, tracer.on_gpu) is torch.bfloat16
+            if in_bfloat16 and spec.model.master_weights and not spec.zero_stage:
+                yield from tried("model.masterWeights: false", _with(spec, "model", master_weights=False))
             if spec.distributed.strategy == "ddp" and tracer.optimizer.startswith("adamw_torch"):
                 yield from tried("training.args.optim: adamw_8bit", _with_args(spec, optim="adamw_8bit"))
             plain, undropped = (spec.model_copy(update={"lora": each}) for each in (Lora(r=16), Lora(r=16, dropout=0)))
@@ -101,19 +103,40 @@ class Adviser:
 
     def _sharded(self) -> Iterator[Suggestion]:
         spec, tracer = self.job.spec, self.job.tracer
-        if not tracer.on_gpu or spec.model.quantization:
+        if not tracer.on_gpu:
             return
-        if spec.distributed.strategy == "ddp":
-            tracer = self.tracer_for(_on_gpus(spec, 2))
-        else:
-            offloaded = self._judged("offload to host memory", Estimator(spec, tracer, offload=True), False)
-            # It is the remedy for a model or an optimizer that does not fit, and not for a slice.
-            due = self.job.footprint.at_update().total > self.limit.room(self.job).limit_bytes
-            yield offloaded.model_copy(update={"automatic": due and spec.recovery.allows(Remedy.OFFLOAD)})
+        quantized, copied = spec.model.quantization is not None, spec.distributed.strategy == "ddp"
+        if quantized:  # such weights cannot be sharded
+            spec = _with(spec, "model", quantization=None)
+        if copied:
+            spec = _with(spec, "distributed", strategy="fsdp")
+            try:
+                tracer = self.tracer_for(spec)
+            except BadInput:  # the model is stored quantized
+                return
+
+        def judged(change: str, changed: Spec) -> Suggestion:
+            change = f"no model.quantization, and {change}" if quantized else change
+            return self._judged(change, Estimator(changed, tracer), changes_result=quantized)
+
+        if not spec.distributed.offload:
+            change = "distributed: {strategy: fsdp, offload: true}" if copied else "distributed.offload: true"
+            offloaded = judged(change, _with(spec, "distributed", offload=True))
+            offloaded.automatic = not copied and spec.recovery.allows(Remedy.OFFLOAD) and _has_host(spec, offloaded)
+            yield offloaded
         stages = [spec, _with(spec, "distributed", zero_stage=3)] if spec.zero_stage == 2 else [spec]
         for stage in stages:
             options = (_on_gpus(stage, count) for count in _GPU_COUNTS if count >= spec.ranks)
-            yield from _first_that_fits(self._judged(_sharding(it), Estimator(it, tracer), False) for it in options)
+            yield from _first_that_fits(judged(_sharding(each), each) for each in options)
+
+    def _larger_gpu(self) -> Iterator[Suggestion]:
+        peak = self.job.least(self.workload)
+        size = self.limit.needed_for(self.job, peak)
+        if self.job.tracer.on_gpu and size <= _LARGEST_GPU_BYTES:
+            change = (
+                f"deviceMemoryLimit: {rounded_up(size)}" if self.limit.is_cap else f"GPUs of {readable(size)} or more"
+            )
+            yield _suggestion(change, self.job, peak, fits_device=True, changes_result=False)
 
     def _shorter(self) -> Iterator[Suggestion]:
         """Halves the length, as the remedy does, down to an eighth."""
@@ -128,12 +151,34 @@ class Adviser:
         yield from _first_that_fits(cut_to(longest // parts) for parts in (2, 4, 8) if longest // parts >= 2)
 
 
+def _suggestion(change: str, job: Estimator, peak: int, fits_device: bool, changes_result: bool) -> Suggestion:
+    host_is_short = fits_device and beside_device.fits_host(job, peak) is False
+    return Suggestion(
+        change=change,
+        peak_bytes=peak,
+        fits=fits_device and not host_is_short,
+        changes_result=changes_result,
+        host_bytes=beside_device.host_need(job, peak).size,
+        memory_needed_bytes=beside_device.least_memory_limit(job, peak) if host_is_short else None,
+    )
+
+
+def _fits_device(suggestion: Suggestion) -> bool:
+    return suggestion.fits or suggestion.memory_needed_bytes is not None
+
+
+def _has_host(spec: Spec, suggestion: Suggestion) -> bool:
+    """As it is, or once the remedy has raised its memory."""
+    most = amount(spec.recovery.max_memory or 0) if spec.recovery.allows(Remedy.RAISE_MEMORY) else 0
+    return suggestion.fits or 0 < (suggestion.memory_needed_bytes or 0) <= most
+
+
 def _first_that_fits(options: Iterator[Suggestion]) -> list[Suggestion]:
     """Or else the last, which shows how far the change can go."""
     found = []
     for each in options:
         found = [each]
-        if each.fits:
+        if _fits_device(each):
             break
     return found
 

@@ -3,8 +3,8 @@
 import gc
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from tuneguard_trainer.data.tokens import Row
 from tuneguard_trainer.errors import blaming
 from tuneguard_trainer.methods.sliced import Slice
 from tuneguard_trainer.model import BaseModel
+from tuneguard_trainer.needs.sizes import ADAM_STATES, Sizes, sizes_of, trained_dtype
 from tuneguard_trainer.plan.skeleton import build_trainer, planned_dtype
 from tuneguard_trainer.private.fake_tensors import FakeTensors
 from tuneguard_trainer.private.gpu_kernels import as_on_a_gpu
@@ -67,6 +68,8 @@ class Tracer:
         with self._faking():
             self._trainer = build_trainer(spec, base, classes, on_gpu, folder)
             model = self._trainer.model
+            self._trained = trained_dtype(spec, self.compute)
+            self._sizes = sizes_of(model, self.compute, base.stored_dtype, self._trained, state_width=0)
             self._blocks = _blocks(model)
             block_of = {each: index for index, block in enumerate(self._blocks) for each in block.parameters()}
             self._weights = {
@@ -85,6 +88,13 @@ class Tracer:
         self.hidden_size: int = model.config.get_text_config().hidden_size
         self.optimizer: str = self._trainer.args.optim.value
         self.parameters: int = model.get_nb_trainable_parameters()[1] if spec.lora else model.num_parameters()
+
+    @cached_property
+    def sizes(self) -> Sizes:
+        if "paged" in self.optimizer:  # its memory comes from the driver, where no trace can follow
+            return replace(self._sizes, state_width=ADAM_STATES * (1 if "8bit" in self.optimizer else 4))
+        state = self.update((each.shape, self._trained) for each in self.weights if each.trained).state
+        return replace(self._sizes, state_width=state / self._sizes.trained)
 
     @contextmanager
     def _faking(self) -> Iterator[None]:

@@ -22,6 +22,7 @@ from tuneguard_trainer.methods.rehearsal import MAX_PASSES, MAX_ROWS
 from tuneguard_trainer.methods.table import recipe_for
 from tuneguard_trainer.methods.worst_slices import worst_slices
 from tuneguard_trainer.model import BaseModel
+from tuneguard_trainer.plan.skeleton import planned_padding
 from tuneguard_trainer.slicing import SliceLimits, plan_step, slice_overhead
 
 MOST_TOKENS = 2**25
@@ -86,6 +87,7 @@ class Workload:
     worst: list[Demand]
     longest: RowMaker
     longest_held_out: RowMaker | None = None
+    steps: int | None = None
     from_data: bool = False
     notes: list[str] = field(default_factory=list)
 
@@ -95,6 +97,9 @@ def find_workload(spec: Spec, base: BaseModel, inputs: Path, cache: Path, on_gpu
     length = settings.max_length if spec.training.max_length else min(settings.max_length, base.context or math.inf)
     assumed = RowMaker(spec.method, base.config, int(length), int(length), ["0", "1"])
     args = user_args(spec, recipe_for(spec, base))
+    multiple = planned_padding(spec, recipe_for(spec, base), on_gpu)
+    padded = math.ceil(length / multiple) * multiple
+    rows = max(min(settings.micro_batch_size, settings.token_budget // padded), 1)
     evaluates = spec.dataset.eval is not None and args.get("eval_strategy") != "no"
     obstacle = _obstacle("dataset.train", spec.dataset.train, inputs)
     if not obstacle and not base.has_tokenizer:
@@ -102,9 +107,9 @@ def find_workload(spec: Spec, base: BaseModel, inputs: Path, cache: Path, on_gpu
     if obstacle:
         if base.context and length > base.context and not base.can_exceed_context:
             raise BadInput(f"The model has {base.context:,} positions. Set training.maxLength to that or less")
-        rows = settings.micro_batch_size
         note = f"Every row is taken to have {length:,} tokens, all of them trained on. {obstacle}."
-        return Workload([Demand(assumed.rows(rows), rows < spec.batch_size // spec.ranks)], assumed, notes=[note])
+        worst = Demand(assumed.rows(rows), rows < spec.batch_size // spec.ranks)
+        return Workload([worst], assumed, steps=spec.training.max_steps, notes=[note])
 
     obstacle = _obstacle("dataset.eval", spec.dataset.eval, inputs) if evaluates and spec.dataset.eval else None
     if obstacle or not evaluates:
@@ -115,7 +120,7 @@ def find_workload(spec: Spec, base: BaseModel, inputs: Path, cache: Path, on_gpu
     if not obstacle:
         return found
     assumed = replace(assumed, classes=found.longest.classes)
-    held_out = Demand(assumed.rows(settings.micro_batch_size), training=False)
+    held_out = Demand(assumed.rows(rows), training=False)
     note = f"Every evaluation row is taken to have {length:,} tokens. {obstacle}."
     return replace(found, worst=[*found.worst, held_out], longest_held_out=assumed, notes=[note])
 
@@ -134,20 +139,21 @@ def _of_data(spec: Spec, base: BaseModel, data: Data, args: dict[str, Any], on_g
     schedule = schedule_for(spec, len(data.train), args.get("data_seed", args.get("seed", DEFAULT_SEED)))
     schedule.reshuffle = recipe_for(spec, base).reshuffle
     horizon = max(len(schedule), min(MAX_PASSES * len(schedule), MAX_ROWS // schedule.batch_size))
-    worst = _worst(spec, data.train, list(islice(schedule.steps_after(0), horizon)), on_gpu, training=True)
+    multiple = planned_padding(spec, recipe_for(spec, base), on_gpu)
+    worst = _worst(spec, data.train, list(islice(schedule.steps_after(0), horizon)), on_gpu, multiple, training=True)
     longest, longest_held_out = _longest(spec, base, data.train, data.train.classes), None
     if data.eval:
         steps = list(enumerate(Schedule(len(data.eval), schedule.batch_size)))
-        worst += _worst(spec, data.eval, steps, on_gpu, training=False)
+        worst += _worst(spec, data.eval, steps, on_gpu, multiple, training=False)
         longest_held_out = _longest(spec, base, data.eval, data.train.classes)
-    return Workload(worst, longest, longest_held_out, from_data=True)
+    return Workload(worst, longest, longest_held_out, schedule.total_steps, from_data=True)
 
 
-def _worst(spec: Spec, source: Rows, steps: list[tuple[int, list[int]]], on_gpu: bool, training: bool) -> list[Demand]:
+def _worst(
+    spec: Spec, source: Rows, steps: list[tuple[int, list[int]]], on_gpu: bool, multiple: int, training: bool
+) -> list[Demand]:
     settings, sharded = first_settings(spec), spec.distributed.strategy != "ddp" and spec.ranks > 1
     limits = SliceLimits(settings.micro_batch_size, settings.token_budget, slice_overhead(on_gpu, sharded))
-    multiple = spec.training.args.get("pad_to_multiple_of")
-    multiple = multiple if isinstance(multiple, int) and multiple > 0 else 1
     lengths = -(-np.clip(source.lengths, 2, source.max_length) // multiple) * multiple
     answers = source.answer_lengths
     found = worst_slices(

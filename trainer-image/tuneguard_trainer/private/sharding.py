@@ -1,9 +1,11 @@
-"""accelerate's and DeepSpeed's internals."""
+"""The internals of accelerate, FSDP and DeepSpeed."""
 
 from typing import Any
 
 import torch
 from accelerate import DistributedType, PartialState
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule
+from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 
 
 def set_sync_gradients(accelerator: Any, is_last_slice: bool) -> None:
@@ -14,6 +16,34 @@ def set_sync_gradients(accelerator: Any, is_last_slice: bool) -> None:
 def allow_fsdp_on_cpu() -> None:
     """accelerate shards only on GPUs, and otherwise runs DDP in silence. Call it after the config is built."""
     PartialState._shared_state["distributed_type"] = DistributedType.MULTI_GPU
+
+
+def unpin_offload(accelerator: Any) -> None:
+    """Pinned memory needs a GPU."""
+    plugin = getattr(accelerator.state, "fsdp_plugin", None)
+    if plugin and isinstance(plugin.cpu_offload, CPUOffloadPolicy):
+        plugin.cpu_offload.pin_memory = False
+
+
+def end_forward_of_all_groups(model: torch.nn.Module) -> None:
+    """accelerate shards the head and the last norm as one group, and TRL's loss never calls the head.
+
+    Before torch 2.13, the group's forward pass then never ends. After an evaluation it is not gathered again, and the
+    step that follows a save fails on its sharded weights.
+    """
+    if torch.__version__ >= "2.13":
+        return
+    states: list[Any] = []
+
+    def end_forward(*_: Any) -> None:
+        if not states:  # the model is sharded only once training begins
+            states.extend({each._get_fsdp_state() for each in model.modules() if isinstance(each, FSDPModule)})
+        for state in states:
+            if state._modules_to_run_forward:
+                state._modules_to_run_forward.clear()
+                state._training_state = state._fsdp_param_group._training_state = TrainingState.IDLE
+
+    model.register_forward_hook(end_forward)
 
 
 def allow_float16_on_cpu(accelerator: Any) -> None:

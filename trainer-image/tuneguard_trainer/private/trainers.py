@@ -59,6 +59,23 @@ def exact_checkpoints(trainer: Any) -> Iterator[None]:
 
 
 @contextmanager
+def one_optimizer_state(trainer: Any) -> Iterator[None]:
+    """To resume under FSDP, torch fills the optimizer with zeros and reads the checkpoint into a copy in host memory.
+
+    It moves that to the device while the zeros are still there, which takes more than training ever does.
+    """
+    load = trainer._load_optimizer_and_scheduler
+
+    def load_in_their_place(checkpoint: str | None) -> None:
+        optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
+        with optimizer.register_load_state_dict_pre_hook(lambda it, _: it.state.clear()):
+            load(checkpoint)
+
+    with patch.object(trainer, "_load_optimizer_and_scheduler", load_in_their_place):
+        yield
+
+
+@contextmanager
 def watching_gradients(trainer: Any, note: Callable[[float], None]) -> Iterator[None]:
     """Gives `note` each step's gradient norm, which no callback gets unless the step is logged."""
     get_norm = trainer._get_grad_norm

@@ -1,14 +1,15 @@
 """Puts the safeguards around a trainer's `train()`."""
 
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from typing import Any
 
 from tuneguard.api.records import Launch
 from tuneguard_trainer.callbacks import CheckpointCallback, HeartbeatCallback
 from tuneguard_trainer.checkpoints import Checkpoint, CheckpointStore
 from tuneguard_trainer.device_memory import DeviceMemory
-from tuneguard_trainer.private.trainers import exact_checkpoints, watching_gradients
+from tuneguard_trainer.private import sharding
+from tuneguard_trainer.private.trainers import exact_checkpoints, one_optimizer_state, watching_gradients
 from tuneguard_trainer.ranks import Ranks
 from tuneguard_trainer.reporter import Reporter
 from tuneguard_trainer.safeguards.divergence import DivergenceWatch
@@ -42,8 +43,17 @@ class Safeguards:
         if resumed and resumed.manifest.owes_evaluation:
             trainer.args.eval_on_start = True
         self.divergence.scaler = trainer.accelerator.scaler
+        if trainer.is_fsdp_enabled:
+            sharding.end_forward_of_all_groups(trainer.model)
+            if not self._ranks.on_gpu:
+                sharding.unpin_offload(trainer.accelerator)
         self._memory.model_loaded()
-        with closing(self.stop), exact_checkpoints(trainer), watching_gradients(trainer, self._note_gradient):
+        with (
+            closing(self.stop),
+            exact_checkpoints(trainer),
+            one_optimizer_state(trainer) if trainer.is_fsdp_enabled else nullcontext(),
+            watching_gradients(trainer, self._note_gradient),
+        ):
             try:
                 yield
             except BaseException as error:

@@ -8,10 +8,12 @@ from transformers import TrainerCallback
 
 from tuneguard.api.records import Activity
 from tuneguard_trainer.callbacks import CheckpointCallback
+from tuneguard_trainer.needs.preflight import Preflight
 from tuneguard_trainer.ranks import Ranks
 from tuneguard_trainer.reporter import Reporter
 from tuneguard_trainer.safeguards.divergence import DivergenceWatch
 from tuneguard_trainer.script.steps import ScriptSteps
+from tuneguard_trainer.script.trainers import sizes
 
 
 class ProgressCallback(TrainerCallback):
@@ -35,6 +37,17 @@ class ProgressCallback(TrainerCallback):
     def on_predict(self, args: Any, state: Any, control: Any, *_: Any, **__: Any) -> None:
         if not self.training:
             self._reporter.begin(Activity.SCRIPT)
+
+
+class PreflightCallback(TrainerCallback):
+    """Goes after the progress, since only Trainer knows the number of steps."""
+
+    def __init__(self, preflight: Preflight, trainer: Any) -> None:
+        self._preflight, self._trainer = preflight, trainer
+        preflight.announce(sizes(trainer))
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._preflight.before_training(sizes(self._trainer))
 
 
 class ScriptCheckpoints(CheckpointCallback):

@@ -22,17 +22,17 @@ from tuneguard_trainer.checkpoints import Checkpoint, CheckpointStore, Origin
 from tuneguard_trainer.device_memory import device_memory
 from tuneguard_trainer.errors import as_evidence
 from tuneguard_trainer.export import export_model
+from tuneguard_trainer.needs.preflight import Preflight
 from tuneguard_trainer.private import script as internals
 from tuneguard_trainer.private.sharding import whole_shape
 from tuneguard_trainer.push import push_model
 from tuneguard_trainer.ranks import Ranks
 from tuneguard_trainer.reporter import Reporter
 from tuneguard_trainer.safeguards.bundle import Safeguards
-from tuneguard_trainer.safeguards.retry import holds_whole_state
 from tuneguard_trainer.script import trainers
-from tuneguard_trainer.script.callbacks import ProgressCallback, ScriptCheckpoints
+from tuneguard_trainer.script.callbacks import PreflightCallback, ProgressCallback, ScriptCheckpoints
 from tuneguard_trainer.script.steps import ScriptSteps
-from tuneguard_trainer.script.strategy import apply_strategy
+from tuneguard_trainer.script.strategy import apply_strategy, can_offload
 from tuneguard_trainer.training_facts import record_training, script_lengths
 
 # Any other value would delete a committed checkpoint, or make a resumed run differ from an uninterrupted one.
@@ -83,8 +83,7 @@ def _train(trainer: Any, launch: Launch, reporter: Reporter, options: dict[str, 
     ranks.require_one_volume(output.work)
     reporter.heartbeat.script = facts = ScriptFacts(
         keeps_state=trainers.keeps_state(trainer),
-        # Offloading under FSDP needs a host backend, and the script has started its process group with NCCL alone.
-        can_offload=holds_whole_state(trainer) and not (ranks.on_gpu and spec.distributed.strategy == "fsdp"),
+        can_offload=can_offload(trainer, spec, ranks),
         loader_workers=trainers.loader_workers(trainer),
     )
     origin = _origin(trainer, apply_strategy(trainer, spec, settings, ranks))
@@ -112,6 +111,7 @@ def _train(trainer: Any, launch: Launch, reporter: Reporter, options: dict[str, 
     steps.install()
     progress = ProgressCallback(steps, safeguards.divergence, ranks, reporter)
     trainer.add_callback(progress)
+    trainer.add_callback(PreflightCallback(Preflight(launch, ranks, reporter), trainer))
     saves = ScriptCheckpoints(launch, store, origin, ranks, reporter, safeguards.divergence)
     for name, value in _OWNED_ARGS.items():
         setattr(trainer.args, name, value)

@@ -7,8 +7,14 @@ from tuneguard.api.spec import Spec
 from tuneguard.api.status import Settings
 from tuneguard_trainer.private import script as internals
 from tuneguard_trainer.ranks import Ranks
+from tuneguard_trainer.safeguards.retry import holds_whole_state
 from tuneguard_trainer.script.trainers import name_layers_for_fsdp
 from tuneguard_trainer.strategies import strategy_args
+
+
+def can_offload(trainer: Any, spec: Spec, ranks: Ranks) -> bool:
+    """Offloading under FSDP needs a host backend, and the script has started its process group with NCCL alone."""
+    return holds_whole_state(trainer) and not (ranks.on_gpu and spec.distributed.strategy == "fsdp")
 
 
 def apply_strategy(trainer: Any, spec: Spec, settings: Settings, ranks: Ranks) -> str:
@@ -19,6 +25,8 @@ def apply_strategy(trainer: Any, spec: Spec, settings: Settings, ranks: Ranks) -
     if own != "ddp":
         _require_agreement(trainer, spec, own)
     elif asked != "ddp":
+        if settings.offload and not can_offload(trainer, spec, ranks):
+            raise BadInput("On a GPU, a script can be offloaded only with distributed.strategy: deepspeed")
         changes = strategy_args(spec, settings, ranks)
         if asked == "fsdp":  # every rank of a script has read the weights already
             changes["fsdp_config"]["cpu_ram_efficient_loading"] = False
@@ -42,5 +50,5 @@ def _require_agreement(trainer: Any, spec: Spec, own: str) -> None:
     if distributed.strategy not in ("ddp", own):
         raise BadInput(f"distributed.strategy is {distributed.strategy}, but the script sets up {own}. Remove one")
     stage = trainer.accelerator.state.deepspeed_plugin.zero_stage if own == "deepspeed" else None
-    if distributed.config or distributed.sharding or distributed.zero_stage not in (None, stage):
+    if distributed.config or distributed.sharding or distributed.offload or distributed.zero_stage not in (None, stage):
         raise BadInput(f"The script sets up {own} itself, so distributed cannot change its options. Remove them")

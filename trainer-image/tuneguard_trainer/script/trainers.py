@@ -6,6 +6,8 @@ import torch
 from torch.utils.data import IterableDataset
 
 from tuneguard_trainer.activations import pretrained_parts
+from tuneguard_trainer.methods.optimizer_state import innermost_optimizer
+from tuneguard_trainer.needs.sizes import ADAM_STATES, Sizes, sizes_of
 from tuneguard_trainer.private import script as internals
 
 _COUPLED_DPO_LOSSES = {"aot", "aot_unpaired", "sft"}
@@ -70,3 +72,15 @@ def name_layers_for_fsdp(model: torch.nn.Module) -> None:
 
 def float_types(model: torch.nn.Module) -> set[torch.dtype]:
     return {parameter.dtype for parameter in model.parameters() if parameter.is_floating_point()}
+
+
+def sizes(trainer: Any) -> Sizes:
+    """What is not known is taken to be small, so that no script is refused for it."""
+    model, optimizer = trainer.model, innermost_optimizer(trainer)
+    narrowest = min(float_types(model), key=lambda each: each.itemsize)
+    types = (each.dtype for each in model.parameters() if each.requires_grad)
+    trained = (
+        torch.float32 if trainer.is_deepspeed_enabled else min(types, key=lambda it: it.itemsize, default=narrowest)
+    )
+    is_adam = isinstance(optimizer, torch.optim.Adam) if optimizer else trainer.args.optim.startswith("adamw_torch")
+    return sizes_of(model, narrowest, narrowest, trained, ADAM_STATES * trained.itemsize * is_adam)

@@ -102,7 +102,22 @@ SIGNS = (
             "OutOfMemoryError: Allocation on device",
             "(?:OOM when allocating tensor|RESOURCE_EXHAUSTED: Out of memory)",
             "No executable batch size found",
+            # To word its error, the allocator asks NVML for the card's processes, which a MIG instance refuses.
+            r"NVML_SUCCESS == ~INTERNAL ASSERT FAILED~CUDACachingAllocator\.cpp",
         ),
+    ),
+    Sign(
+        Cause.GPU_OOM_LOAD,
+        Weight.ROOT,
+        ("Some modules are dispatched on the CPU or the disk", "trying to offload the whole model to the disk"),
+    ),
+    Sign(
+        Cause.USER_ERROR,
+        Weight.ROOT,
+        (r"Call to ibv_(?:reg_mr|reg_mr_iova2|reg_dmabuf_mr|create_cq|create_qp) failed~Cannot allocate memory",),
+        advice="RDMA could not lock memory, because the limit on locked pages (ulimit -l) is too low. Raise it for the "
+        "container runtime (LimitMEMLOCK=infinity), or run as root with IPC_LOCK: in a FineTuneJob, securityContext: "
+        "{runAsUser: 0, capabilities: {add: [IPC_LOCK]}}. NCCL_IB_DISABLE=1 goes without RDMA.",
     ),
     Sign(
         Cause.HOST_OOM,

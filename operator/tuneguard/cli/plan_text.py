@@ -1,0 +1,126 @@
+"""A plan in words."""
+
+import math
+
+from rich.console import Console
+
+from tuneguard.api.plan import HOST_PHASES, Plan, Room, SlicePeak, Suggestion
+from tuneguard.api.quantity import amount, readable, rounded_up
+from tuneguard.api.spec import Spec
+from tuneguard.cli.display import say
+from tuneguard.recovery.remedies import GPU_PADDING, HEADROOM
+
+_MOMENTS = {
+    "train": "in a slice of {}",
+    "eval": "in an evaluation slice of {}",
+    "optimizer": "in the optimizer's update",
+}
+
+
+def show_plan(console: Console, found: Plan, spec: Spec) -> None:
+    _show_figures(console, found)
+    if found.room:
+        _show_verdict(console, found, found.room)
+    else:
+        say(console, "\nTo learn whether it fits, give --device-memory, such as 24Gi.")
+    _show_host(console, found, spec)
+    _show_storage(console, found, spec)
+    if found.suggestions:
+        say(console, "\nWhat a change would reach on each device, in slices of one row", "bold")
+    for each in found.suggestions:
+        verdict = "fits" if each.fits else "too much"
+        say(console, f"  {readable(each.peak_bytes):>11}  {verdict:<8}  {each.change}{_remarks(each, found)}")
+    for note in found.notes:
+        say(console, f"\nNote: {note}", "dim")
+
+
+def _shape(piece: SlicePeak) -> str:
+    return f"{piece.rows:,} x {piece.length:,} tokens"
+
+
+def _show_figures(console: Console, found: Plan) -> None:
+    ranks = f"{found.ranks} {found.device.upper()}{'s' * (found.ranks > 1)}"
+    say(console, f"{found.parameters:,} parameters, {found.trained_parameters:,} trained, in {found.dtype} on {ranks}")
+    moment = _MOMENTS[found.peak_in].format(_shape(found.worst_slice))
+    say(console, f"\nPeak on each device: {readable(found.peak_bytes)}, {moment}", "bold")
+    for name, size in found.parts:
+        if size or name != "buffers":
+            remark = _of_all_gradients(found) if name == "gradients" else ""
+            say(console, f"  {name:<12} {readable(size):>11}  {size / found.peak_bytes:4.0%}{remark}")
+    if found.offload_bytes:
+        say(console, f"  Each rank also keeps {readable(found.offload_bytes)} in host memory.")
+    say(console, "\nPeak by length, in slices of one row", "bold")
+    for piece in found.by_length:
+        over = "  too much" if found.room and piece.peak_bytes > found.room.usable_bytes else ""
+        say(console, f"  {piece.length:>7,} tokens {readable(piece.peak_bytes):>11}{over}")
+
+
+def _of_all_gradients(found: Plan) -> str:
+    whole = found.all_gradient_bytes or 0
+    if found.parts.gradients >= whole:
+        return ""
+    return f"  of {readable(whole)} in all: the peak comes before the backward pass has made the rest"
+
+
+def _show_host(console: Console, found: Plan, spec: Spec) -> None:
+    tensors, needed = found.host_bytes or 0, found.memory_needed_bytes or 0
+    say(console, f"\nHost memory for each pod: {readable(needed)}", "bold")
+    when = HOST_PHASES[found.host_peak_in or "train"]
+    say(console, f"That is {readable(tensors)} of tensors {when}, and {readable(needed - tensors)} for the processes.")
+    if found.fits_host is not None:
+        limit = f"resources.limits.memory is {readable(amount(spec.resources.limits['memory']))}"
+        if found.fits_host:
+            say(console, f"{limit}, which is enough.", "green")
+        else:
+            say(console, f"{limit}, which is too little. Raise it to {rounded_up(int(needed * HEADROOM))}.", "red")
+
+
+def _show_storage(console: Console, found: Plan, spec: Spec) -> None:
+    needed = found.storage_bytes or 0
+    say(console, f"\nStorage: {readable(needed)}", "bold")
+    say(console, f"At its fullest, the volume holds {found.storage}.")
+    size = f"storage.size is {readable(amount(spec.storage.size))}"
+    if found.fits_storage is None:
+        say(console, f"The claim {spec.storage.claim_name} must have that much free.")
+    elif found.fits_storage:
+        say(console, f"{size}, which is enough.", "green")
+    else:
+        say(console, f"{size}, which is too little. Raise it to {rounded_up(int(needed * HEADROOM))}.", "red")
+
+
+def _show_verdict(console: Console, found: Plan, room: Room) -> None:
+    aside = f"{readable(room.context_bytes)} for CUDA and " * bool(room.context_bytes)
+    say(
+        console,
+        f"\nOf {readable(room.limit_bytes)}, {readable(room.usable_bytes)} is left for tensors, "
+        f"after {aside}{readable(room.allocator_bytes)} for the allocator.",
+    )
+    largest, fits = found.largest_slice, found.peak_bytes <= room.usable_bytes
+    if found.fits:
+        say(console, "It fits as specified.", "green")
+    elif fits:
+        say(console, "The device has room, but the pod has too little host memory.", "red")
+    elif largest:
+        say(console, "It does not fit as specified. It fits with smaller slices, which give the same result.", "yellow")
+        multiple = GPU_PADDING if found.device == "gpu" else 1
+        budget = largest.rows * math.ceil(largest.length / multiple) * multiple
+        settings = f"training.tokenBudget: {budget} or training.microBatchSize: {largest.rows}"
+        say(console, f"Set {settings}, or leave it to the remedy reduceBatch.")
+    else:
+        say(console, f"It does not fit, even in slices of one row: those need {readable(found.one_row_bytes)}.", "red")
+    least = found.peak_bytes if largest else found.one_row_bytes
+    if not fits and least <= room.usable_bytes + room.allocator_bytes:
+        how = "as specified" if largest else "in slices of one row"
+        say(console, f"Only the allocator's margin is short, so it may still run {how}.")
+    if largest:
+        say(console, f"The largest slice that fits is {_shape(largest)}, at {readable(largest.peak_bytes)}.")
+
+
+def _remarks(suggestion: Suggestion, found: Plan) -> str:
+    remarks = ["changes the result"] * suggestion.changes_result
+    remarks += ["a remedy that the job allows"] * suggestion.automatic
+    if needed := suggestion.memory_needed_bytes:
+        remarks.append(f"too much only for the host: it needs resources.limits.memory: {rounded_up(needed)}")
+    elif (suggestion.host_bytes or 0) > 1.01 * (found.host_bytes or 0):
+        remarks.append(f"{readable(suggestion.host_bytes or 0)} of tensors in each pod's host memory")
+    return f" ({'; '.join(remarks)})" if remarks else ""
