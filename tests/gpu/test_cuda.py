@@ -9,7 +9,7 @@ import pytest
 from support import faulty, tiny
 from support.cluster import samples
 from support.local import free_port, wait_for
-from support.reference import distance, plain_trl, read_result
+from support.reference import assert_close_to_the_cpu, plain_trl, read_result
 
 LATE = {"rehearse": False}
 
@@ -18,16 +18,7 @@ def print_oom_messages(job):
     print(*(line for line in job.logs.splitlines() if "out of memory" in line), sep="\n")
 
 
-def assert_equals_float32_on_the_cpu(job, rows, batch_size):
-    before, expected = plain_trl(job.model, rows, batch_size)
-    result = read_result(job.output)
-    apart = distance(result.weights, expected.weights, before)
-    print(f"distance from the reference: {apart:.1e} of the update")
-    assert apart < 1e-3
-    # Other hardware sums in another order, hence 1e-4 where two CPU runs agree to 1e-5.
-    assert result.logged("grad_norm") == pytest.approx(expected.logged("grad_norm"), rel=1e-4)
-
-
+@pytest.mark.needs_cuda
 def test_a_real_oom_under_a_memory_fraction_is_recovered(job):
     # Eager attention holds several tensors of 128 MiB for each long row.
     rows = tiny.token_rows([16] * 24 + [2048] * 8 + [16] * 5)
@@ -44,13 +35,14 @@ def test_a_real_oom_under_a_memory_fraction_is_recovered(job):
     assert set(job.relaunches) <= {("gpu_oom_fragmentation", "expandableSegments")}
     assert (job.recoveries[0]["failedAtStep"], job.status["stepsLost"], job.status["truncatedTokens"]) == (4, 0, 0)
     assert last["settings"]["tokenBudget"] < 8 * 2048
-    assert_equals_float32_on_the_cpu(job, rows, 8)
+    assert_close_to_the_cpu(job, rows, 8)
 
 
 def cuda_hook(job, code):
     return faulty.faulty_model(job.model, job.folder / "hooked", f"exec({textwrap.dedent(code)!r})")
 
 
+@pytest.mark.needs_cuda
 def test_real_fragmentation_is_cured_by_expandable_segments(job):
     # Each 256 MiB segment is pinned by 16 MiB that stay in use, so the cache can neither free nor join them.
     # Expandable segments give back the pages in between.
@@ -72,7 +64,7 @@ def test_real_fragmentation_is_cured_by_expandable_segments(job):
     tiny.write_rows(job.folder / "train.jsonl", tiny.token_rows([16, faulty.TRIGGER_LENGTH]))
     job.run(
         model={"name": str(model), "trustRemoteCode": True},
-        training={"batchSize": 1},
+        training={"batchSize": 1, "args": {"pad_to_multiple_of": 1}},
         deviceMemoryLimit="4Gi",
         recovery=LATE,
     )
@@ -82,6 +74,7 @@ def test_real_fragmentation_is_cured_by_expandable_segments(job):
     assert second["settings"] == first["settings"] | {"expandableSegments": True}
 
 
+@pytest.mark.needs_cuda
 def test_a_leak_on_the_gpu_is_restarted_before_it_runs_out(job):
     rows = tiny.token_rows([faulty.TRIGGER_LENGTH] * 60)
     tiny.write_rows(job.folder / "train.jsonl", rows)
@@ -89,9 +82,10 @@ def test_a_leak_on_the_gpu_is_restarted_before_it_runs_out(job):
     model = faulty.remote(faulty.faulty_model(job.model, job.folder / "leaking", leak))
     job.run(model=model, training={"batchSize": 1}, deviceMemoryLimit="1Gi")
     assert (job.relaunches, job.recoveries, job.status["stepsLost"]) == ([("memory_leak", None)], [], 0)
-    assert_equals_float32_on_the_cpu(job, rows, 1)
+    assert_close_to_the_cpu(job, rows, 1)
 
 
+@pytest.mark.needs_cuda
 def test_the_guard_serves_the_figures_that_torch_gives(job):
     # The model stops at the start of a slice, just after the heartbeat, and writes down what torch says there.
     note, release = job.folder / "torch.json", job.folder / "release"
@@ -149,10 +143,11 @@ def test_one_rank_over_nccl_equals_plain_trl(job, distributed):
     rows = tiny.prompt_rows(21)
     tiny.write_rows(job.folder / "train.jsonl", rows)
     job.run(training={"batchSize": 8, "microBatchSize": 3}, distributed=distributed)
-    assert_equals_float32_on_the_cpu(job, rows, 8)
+    assert_close_to_the_cpu(job, rows, 8)
 
 
 @pytest.mark.parametrize("strategy", ["fsdp", "deepspeed"])
+@pytest.mark.needs_cuda
 def test_an_optimizer_that_does_not_fit_is_offloaded(job, strategy):
     # 520 MiB of weights: the cap holds them and their gradients, but not Adam's state as well.
     job.model = tiny.make_model(job.folder / "large", hidden_size=1024, intermediate_size=4096, num_hidden_layers=8)
@@ -161,7 +156,7 @@ def test_an_optimizer_that_does_not_fit_is_offloaded(job, strategy):
     job.run(training={"batchSize": 4}, distributed={"strategy": strategy}, deviceMemoryLimit="1450Mi")
     print_oom_messages(job)
     assert "offload" in [remedy for _, remedy in job.relaunches]
-    assert_equals_float32_on_the_cpu(job, rows, 4)
+    assert_close_to_the_cpu(job, rows, 4)
 
 
 def test_float16_that_overflows_gives_way_to_bfloat16(job):
@@ -173,6 +168,7 @@ def test_float16_that_overflows_gives_way_to_bfloat16(job):
     assert (job.relaunches, job.status["attempts"][1]["resumedFromStep"]) == ([("diverged", "bf16")], 8)
 
 
+@pytest.mark.needs_cuda
 def test_auto_trains_in_bfloat16_where_the_card_has_it(job):
     import torch
 

@@ -1,16 +1,14 @@
-"""`tuneguard plan` against CUDA's allocator. Run with -rP to see the figures."""
+"""`tuneguard plan` against CUDA's allocator."""
 
 import json
 import subprocess
 
 import pytest
 
-from support import faulty, tiny
+from support import tiny
+from support.jobs import merged
 from support.local import TUNEGUARD
 from support.methods import method_rows
-
-# Runs in every forward pass. The last one comes after a whole step with the optimizer's state.
-RECORD_PEAK = "open({path!r}, 'w').write(str(__import__('torch').cuda.max_memory_allocated()))"
 
 
 @pytest.mark.parametrize(
@@ -24,17 +22,22 @@ RECORD_PEAK = "open({path!r}, 'w').write(str(__import__('torch').cuda.max_memory
     ],
     ids=["full", "lora", "qlora", "dpo", "kto"],
 )
-def test_the_plan_is_within_15_percent_of_the_allocators_peak(job, spec):
+def test_the_plan_is_within_15_percent_of_the_allocators_peak(job, spec, record_property):
     # Large enough that cuBLAS's workspace, which the allocator counts too, is lost in it.
-    sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 8}
-    plain, peak = tiny.make_model(job.folder / "plain", **sizes), job.folder / "peak"
-    hooked = faulty.faulty_model(plain, job.folder / "hooked", RECORD_PEAK.format(path=str(peak)))
-    rows = method_rows(spec["method"], [1500] * 24) if "method" in spec else tiny.token_rows([2048] * 24)
+    sizes, length = ({"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 8}, 2048)
+    if not job.gpu:
+        sizes, length = {}, 64
+    job.model = tiny.make_model(job.folder / "plain", **sizes)
+    rows = method_rows(spec["method"], [length * 3 // 4] * 24) if "method" in spec else tiny.token_rows([length] * 24)
     tiny.write_rows(job.folder / "train.jsonl", rows)
-    model = faulty.remote(hooked, dtype="bfloat16", **spec.get("model", {}))
-    job.run(**spec | {"model": model, "resources": {"limits": {"nvidia.com/gpu": 1}}})
+    job.run(**merged(spec, {"model": {"dtype": "bfloat16"}}))
 
-    command = [TUNEGUARD, "plan", job.folder / "job.yaml", "--json", "--model", plain]
+    command = [TUNEGUARD, "plan", job.folder / "job.yaml", "--json", "--device", "gpu"]
     planned = json.loads(subprocess.check_output(command, env=job.environment))["peakBytes"]
-    print(f"planned {planned:,} bytes, measured {int(peak.read_text()):,}")
-    assert planned == pytest.approx(int(peak.read_text()), rel=0.15)
+    # The trainer resets torch's own peak for each slice, and keeps each step's.
+    measured = max(step.peak for step in job.steps)
+    record_property("planned bytes", planned)
+    record_property("measured bytes", measured)
+    assert [step.step for step in job.steps] == [1, 2, 3]
+    if job.gpu:  # on a CPU, a step's peak is that of the whole process
+        assert planned == pytest.approx(measured, rel=0.15)

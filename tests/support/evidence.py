@@ -10,6 +10,11 @@ from tuneguard.recovery.diagnosis import Evidence, diagnose
 from tuneguard.recovery.observation import Node, Observation
 
 NOW = datetime(2026, 1, 1, tzinfo=UTC)
+MIG_OOM = (
+    'NVML_SUCCESS == r INTERNAL ASSERT FAILED at "c10/cuda/CUDACachingAllocator.cpp":1154, please report a bug '
+    "to PyTorch."
+)
+QUANTIZED_DOES_NOT_FIT = "Some modules are dispatched on the CPU or the disk. Make sure you have enough GPU RAM."
 SMALL_SHM = {
     "volumes": [{"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": "16Mi"}}],
     "volumeMounts": [{"name": "shm", "mountPath": "/dev/shm"}],

@@ -2,7 +2,7 @@
 
 import json
 
-from support.evidence import cuda_oom
+from support.evidence import MIG_OOM, QUANTIZED_DOES_NOT_FIT, cuda_oom
 
 SITE = "/usr/lib/python3.12/site-packages"
 OOM = cuda_oom("1.25 GiB", "76.40 GiB", "1.10 GiB", "612.00 MiB")
@@ -10,6 +10,11 @@ GARBAGE_SIZE = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate mo
 TIMEOUT = (
     "[rank1]:[E402 03:11:40.120 ProcessGroupNCCL.cpp:616] [Rank 1] Watchdog caught collective operation timeout: "
     "WorkNCCL(SeqNum=911, OpType=ALLREDUCE, Timeout(ms)=600000) ran for 600012 milliseconds before timing out.\n"
+)
+LOCKED_PAGES = (
+    "torch.distributed.DistBackendError: NCCL error in: NCCLUtils.cpp:94, unhandled system error, NCCL version 2.28.9\n"
+    "ncclSystemError: System call (e.g. socket, malloc) or external library call failed or device error.\n"
+    "Last error:\nCall to ibv_reg_mr_iova2 failed with error Cannot allocate memory"
 )
 ELASTIC = "W0402 03:11:41.552000 88 torch/distributed/elastic/multiprocessing/api.py:897] "
 LOOP = "transformers/trainer.py:train transformers/trainer.py:_inner_training_loop "
@@ -86,6 +91,7 @@ AttributeError: 'RuntimeError' object has no attribute 'message'
 
 LOGS = {
     "gpu_oom_capacity": {
+        "a MIG instance": crash(FORWARD, f"RuntimeError: {MIG_OOM}"),
         "a crash just after a clone warning": "UserWarning: Failed to clone() tensor with name embed.weight.\n"
         + crash("lm/net.py:forward"),
         "after a kernel was passed over": f"UserWarning: Plan failed with an {OOM.removeprefix('torch.')}\n"
@@ -176,6 +182,7 @@ LOGS = {
         "torch 2": crash(FORWARD, cuda_oom("1.00 GiB", "12.00 GiB", "90.00 MiB", "200.00 MiB")),
     },
     "gpu_oom_load": {
+        "quantized": crash("transformers/quantizers/base.py:validate", f"ValueError: {QUANTIZED_DOES_NOT_FIT}"),
         "from_pretrained": crash("transformers/modeling_utils.py:from_pretrained peft/utils/other.py:cast"),
         "kbit": crash("peft/utils/other.py:prepare_model_for_kbit_training"),
         "fsdp wraps": crash(LOOP + "accelerate/accelerator.py:prepare torch/distributed/fsdp/fsdp.py:__init__"),
@@ -395,6 +402,8 @@ LOGS = {
         "a peer went away": crash("torch/distributed/c10d.py:barrier", "RuntimeError: Connection reset by peer"),
     },
     "user_error": {
+        "locked pages": "gpu-17:93:140 [0] NCCL WARN Call to ibv_reg_mr failed with error Cannot allocate memory\n",
+        "locked pages, as torch reports them": crash(LOOP, LOCKED_PAGES) + TIMEOUT,
         "the port is taken": crash(
             "", "torch.distributed.DistNetworkError: The server socket has failed to listen: address already in use"
         ),
@@ -463,7 +472,9 @@ LOGS = {
         "one nan": losses(2.0, "nan", 1.9, 1.8),
         "a destructor": "Exception ignored in: <function Pool.__del__ at 0x7f>\n"
         + crash("", "AttributeError: 'NoneType' object has no attribute 'dumps'"),
-        "locked pages": "gpu-17:93:140 [0] NCCL WARN Call to ibv_reg_mr failed with error Cannot allocate memory\n",
+        "NVML, but not in the allocator": crash(
+            FORWARD, 'RuntimeError: NVML_SUCCESS == r INTERNAL ASSERT FAILED at "c10/cuda/PeerToPeerAccess.cpp":83'
+        ),
         "an odd error behind a timeout": crash(FORWARD, "RuntimeError: the reward server said no") + TIMEOUT,
         "prose": "The batch will be halved on CUDA out of memory.\nCUDA out of memory errors are logged to oom.txt\n",
         "killed, but not for memory": "    Reason:       Error\n    Exit Code:    137\n",

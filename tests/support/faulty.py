@@ -11,6 +11,13 @@ FRAGMENTATION = (
     "is allocated by PyTorch, and 9.26 GiB is reserved by PyTorch but unallocated."
 )
 TRIGGER_LENGTH = 100
+NOTE_OFFLOAD = """
+import gc
+from torch.distributed.fsdp import CPUOffloadPolicy
+kinds = set(map(type, gc.get_objects()))
+if CPUOffloadPolicy in kinds or any(kind.__name__.startswith("DeepSpeedZeroOffload") for kind in kinds):
+    print("offloading in attempt", ATTEMPT["number"])
+"""
 
 _CODE = """
 import json

@@ -39,6 +39,8 @@ INVALID = {
     "sharding": (manifest(distributed={"sharding": "full"}), _STRATEGY.format("sharding", "fsdp")),
     "zero": (manifest(distributed={"zeroStage": 2}), _STRATEGY.format("zeroStage", "deepspeed")),
     "overlay": (manifest(distributed={"config": {"a": 1}}), _STRATEGY.format("config", "deepspeed")),
+    "offload": (manifest(distributed={"offload": True}), "offload needs strategy: fsdp or deepspeed"),
+    "script-budget": (_script(training={"tokenBudget": 512}), _NOT_FOR_SCRIPTS.format("training.tokenBudget")),
     "hybrid": (manifest(distributed={"strategy": "fsdp", "sharding": "hybrid"}), "at least 2 processes per node"),
     "master": (manifest(model={"dtype": "float16", "masterWeights": False}), "always keep float32 master weights"),
     "min-length": (manifest(training={"maxLength": 8}, recovery={"minLength": 9}), "minLength cannot be above"),

@@ -14,6 +14,8 @@ import yaml
 from support import preloaded
 from support.jobs import manifest, merged
 from support.reference import LEARNING_RATE
+from tuneguard.api.output import OutputFolder
+from tuneguard.api.timeline import read_timeline
 
 TUNEGUARD = str(Path(sys.executable).with_name("tuneguard"))
 JOB_SECONDS = 400
@@ -48,7 +50,7 @@ def needs_new_interpreters(spec):
         or spec.keys() & {"script", "command", "env"}
         or "memory" in spec.get("resources", {}).get("limits", {})
         or "hangSeconds" in spec.get("recovery", {})
-        or "quantization" in spec.get("model", {})
+        or spec.get("model", {}).get("quantization")
         or "optim" in spec.get("training", {}).get("args", {})
     )
 
@@ -81,6 +83,12 @@ class LocalJob:
     def recoveries(self):
         """Those inside a step."""
         return [each for attempt in self.status["attempts"] for each in attempt.get("recoveries", [])]
+
+    @property
+    def steps(self):
+        """The memory of each step of the last attempt."""
+        samples = read_timeline(OutputFolder(self.output).timeline(self.status["attempt"], 0))
+        return [each for each in samples if each.kind == "step"]
 
     @property
     def environment(self):

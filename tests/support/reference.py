@@ -90,3 +90,13 @@ def assert_same_training(result, expected, before):
     assert expected.logged("grad_norm")
     for key in ("grad_norm", "loss", "learning_rate"):
         assert result.logged(key) == pytest.approx(expected.logged(key), rel=1e-5), key
+
+
+def assert_close_to_the_cpu(job, rows, batch_size):
+    before, expected = plain_trl(job.model, rows, batch_size)
+    result = read_result(job.output)
+    apart = distance(result.weights, expected.weights, before)
+    print(f"distance from the reference: {apart:.1e} of the update")
+    assert apart < 1e-3
+    # Other hardware sums in another order, hence 1e-4 where two CPU runs agree to 1e-5.
+    assert result.logged("grad_norm") == pytest.approx(expected.logged("grad_norm"), rel=1e-4)

@@ -119,6 +119,78 @@ def test_offloading_moves_the_state_to_the_host(plan):
     assert found["hostBytes"] == pytest.approx((2 + 4 + 4 + 8) * PARAMETERS / 2, rel=1e-6)
 
 
+def test_host_memory_is_that_of_a_pod_and_decides_whether_an_offload_fits(plan, command):
+    def offloaded(memory):
+        limits = {"nvidia.com/gpu": 2, "memory": memory}
+        return SHORT | {"distributed": {"strategy": "fsdp", "offload": True}, "resources": {"limits": limits}}
+
+    found = plan("--device-memory", "24Gi", **offloaded("8Gi"))
+    assert (found["hostBytes"], found["offloadBytes"]) == pytest.approx((16 * PARAMETERS, 8 * PARAMETERS), rel=1e-6)
+    assert (found["hostPeakIn"], found["fitsHost"], found["fits"]) == ("offload", True, True)
+    found = plan("--device-memory", "24Gi", **offloaded("7Gi"))
+    assert (found["fitsHost"], found["fits"], found["fitsWithSmallerSlices"]) == (False, False, False)
+    printed = command("--device-memory", "24Gi", **offloaded("7Gi")).stdout
+    assert "Host memory for each pod: 7.95 GiB" in printed
+    assert "resources.limits.memory is 7.00 GiB, which is too little. Raise it to 9Gi." in printed
+    assert "It fits" not in printed
+
+
+def test_storage_counts_the_saves_that_will_come_and_a_download(plan, command, tmp_path):
+    def stored(*flags, **spec):
+        return plan(*flags, **merged(SHORT, spec))["storageBytes"] / PARAMETERS
+
+    assert stored() == pytest.approx(3 * 12)
+    assert stored(training={"maxSteps": 10, "saveSteps": 10}) == pytest.approx(12 + 2)
+    stand_in, from_hub = ("--model", str(tmp_path / "model")), {"model": {"name": "org/model"}}
+    assert stored(*stand_in, **from_hub, training={"keepCheckpoints": 1}) == pytest.approx(2 * 12 + 4)
+    assert stored(*stand_in, **from_hub, modelCache={"claimName": "models"}) == pytest.approx(3 * 12)
+    printed = command(**SHORT, storage={"size": "5Gi"}).stdout
+    assert "Storage: 8.89 GiB\nAt its fullest, the volume holds 3 checkpoints of 2.96 GiB." in printed
+    assert "storage.size is 5.00 GiB, which is too little. Raise it to 10Gi." in printed
+
+
+def real_size(tmp_path, hidden, wide, layers):
+    sizes = {"hidden_size": hidden, "intermediate_size": wide, "num_hidden_layers": layers, "vocab_size": 128256}
+    heads = {"num_attention_heads": hidden // 128, "num_key_value_heads": 8}
+    write_config(tmp_path / "model", LLAMA | sizes | heads | {"dtype": "bfloat16"})
+
+
+def fitting(found):
+    return [each["change"] for each in found["suggestions"] if each["fits"]]
+
+
+def test_70b_on_eight_cards_is_not_sent_to_a_host_that_cannot_hold_it(plan, tmp_path):
+    real_size(tmp_path, 8192, 28672, 80)
+    limits = {"nvidia.com/gpu": 8, "memory": "256Gi"}
+    found = plan("--device-memory", "80Gi", distributed={"strategy": "fsdp"}, resources={"limits": limits})
+    (offload,) = (each for each in found["suggestions"] if "offload" in each["change"])
+    assert (offload["fits"], offload["automatic"], offload["hostBytes"] // 2**30) == (False, False, 1051)
+    assert fitting(found) == ["lora: {r: 16}"]
+
+
+def test_8b_on_one_card_is_offered_training_without_master_weights(command, tmp_path):
+    real_size(tmp_path, 4096, 14336, 32)
+    printed = command("--device-memory", "80GB").stdout
+    assert "fits      model.masterWeights: false (changes the result)" in printed
+    assert "of 29.92 GiB in all: the peak comes before the backward pass has made the rest" in printed
+
+
+def test_70b_qlora_on_a_small_card_is_told_what_would_work(plan, tmp_path):
+    real_size(tmp_path, 8192, 28672, 80)
+    found = plan("--device-memory", "24GB", lora={}, model={"quantization": "4bit"})
+    assert found["room"]["limitBytes"] == 24 * 2**30
+    larger, offloaded, sharded = fitting(found)
+    assert larger.startswith("GPUs of 49.")
+    assert offloaded == "no model.quantization, and distributed: {strategy: fsdp, offload: true}"
+    assert sharded == "no model.quantization, and distributed.strategy: fsdp with full sharding, on 16 GPUs"
+
+
+def test_the_plan_takes_the_token_budget_and_a_gpus_padding(plan):
+    training = {"maxLength": 100, "tokenBudget": 400}
+    assert plan(lora={}, training=training)["worstSlice"]["rows"] == 3
+    assert plan(lora={}, training=training | {"args": {"pad_to_multiple_of": 1}})["worstSlice"]["rows"] == 4
+
+
 @pytest.mark.parametrize(("quantization", "bits"), [("4bit", 4 + 8 / 64), ("8bit", 8)])
 def test_quantized_weights(plan, quantization, bits):
     found = plan(**SHORT, lora={}, model={"quantization": quantization})

@@ -119,8 +119,6 @@ def in_the_third_update(optimizer, *_):
     if min((state.get("step", 0) for state in optimizer.state.values()), default=0) == 2:
         refuse()
 
-torch.Tensor.pin_memory = lambda tensor: tensor  # it needs a GPU
-
 if "offload" not in ATTEMPT["settings"]:
     from torch.optim.optimizer import register_optimizer_step_pre_hook
     register_optimizer_step_pre_hook(in_the_third_update)
@@ -138,13 +136,6 @@ DTensor.full_tensor = not_in_the_export(DTensor.full_tensor)
 if zero := sys.modules.get("deepspeed.runtime.zero"):
     zero.GatheredParameters = not_in_the_export(zero.GatheredParameters)
 """
-_NOTE_OFFLOAD = """
-import gc
-from torch.distributed.fsdp import CPUOffloadPolicy
-kinds = set(map(type, gc.get_objects()))
-if CPUOffloadPolicy in kinds or any(kind.__name__.startswith("DeepSpeedZeroOffload") for kind in kinds):
-    print("offloading in attempt", ATTEMPT["number"])
-"""
 
 
 @pytest.mark.parametrize(
@@ -159,7 +150,7 @@ if CPUOffloadPolicy in kinds or any(kind.__name__.startswith("DeepSpeedZeroOfflo
 def test_a_gpu_too_small_for_the_optimizer_and_for_the_export_hands_both_to_the_host(job, distributed):
     rows = tiny.token_rows([SHORT, faulty.TRIGGER_LENGTH] + [SHORT] * 12 + [faulty.TRIGGER_LENGTH, SHORT])
     tiny.write_rows(job.folder / "train.jsonl", rows)
-    model = faulty.faulty_model(job.model, job.folder / "faulty", _NOTE_OFFLOAD, on_load=_GPU_TOO_SMALL)
+    model = faulty.faulty_model(job.model, job.folder / "faulty", faulty.NOTE_OFFLOAD, on_load=_GPU_TOO_SMALL)
     job.run(
         model=faulty.remote(model),
         training={"batchSize": 4, "saveSteps": 2},

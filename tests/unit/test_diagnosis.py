@@ -29,7 +29,7 @@ LOST_PEER = "RuntimeError: [/pytorch/third_party/gloo/gloo/transport/tcp/pair.cc
         ("torch.AcceleratorError: CUDA error: out of memory", "gpu_oom_capacity"),
         ("RuntimeError: DefaultCPUAllocator: can't allocate memory: you tried to allocate 5 bytes.", "host_oom"),
         ("RuntimeError: Triton Error [CUDA]: out of memory", "gpu_oom_capacity"),
-        ("ncclSystemError: Call to ibv_reg_mr failed with error Cannot allocate memory", "unknown"),
+        ("ncclSystemError: Call to ibv_reg_mr failed with error Cannot allocate memory", "user_error"),
         ("OSError: [Errno 12] Cannot allocate memory", "host_oom"),
         ("MemoryError", "host_oom"),
         ("numpy._core._exceptions._ArrayMemoryError: Unable to allocate 2.00 GiB", "host_oom"),

@@ -5,8 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support.evidence import SMALL_SHM, Story, cuda_oom, failed, heartbeat
+from support.failure_logs import LOCKED_PAGES
 from support.jobs import script_spec
-from tuneguard.api.records import Activity, Leak, Memory, ScriptFacts, SliceShape, Verdict
+from tuneguard.api.records import Activity, HostRoom, Leak, Memory, ScriptFacts, SliceShape, Verdict
 from tuneguard.api.status import Cause, InStepRecovery, Settings
 from tuneguard.recovery.diagnosis import failure
 from tuneguard.recovery.observation import Node
@@ -51,6 +52,72 @@ def test_weights_or_state_that_do_not_fit_are_offloaded_where_the_strategy_can(a
         story.end(failed(cuda_oom(), shape=None, activity=activity, step=0, committed_step=0))
     assert [each.remedy for each in story.status.attempts] == ([None] if strategy == "ddp" else ["offload", None])
     assert "To make it fit, use a GPU with well over 77.91 GiB" in story.status.message
+
+
+@pytest.mark.parametrize(
+    ("activity", "remedies"),
+    [
+        (Activity.TRAIN, ["expandableSegments", "offload", "truncate"]),
+        (Activity.REFERENCE, ["expandableSegments", "offload", "truncate"]),
+        (Activity.EVAL, ["expandableSegments", "offload"]),
+        (Activity.SAVE, ["gatherOnCpu", "offload"]),
+    ],
+)
+def test_offload_is_tried_in_every_phase_that_it_can_help_and_before_truncate(activity, remedies):
+    story = Story(distributed={"strategy": "fsdp"})
+    while not story.status.finished:
+        story.end(failed(cuda_oom(), shape=(1, 8192), activity=activity))
+    assert list(dict.fromkeys(story.remedies)) == remedies
+
+
+def short_of_host(needed, **spec):
+    story = Story(distributed={"strategy": "fsdp"}, resources={"limits": {"memory": "256Gi"}}, **spec)
+    verdict = failed(cuda_oom(), shape=None, activity=Activity.OPTIMIZER, step=0, committed_step=0)
+    verdict.heartbeat.host = HostRoom(available=256 * GIB, with_offload=needed * GIB)
+    story.end(verdict)
+    return story
+
+
+@pytest.mark.parametrize(
+    ("needed", "recovery", "offload", "limit"),
+    [
+        (256, {}, True, None),
+        (257, {}, None, None),
+        (300, {"maxMemory": "1Ti"}, True, "337920Mi"),
+        (300, {"maxMemory": "310Gi"}, True, "317440Mi"),
+        (300, {"maxMemory": "299Gi"}, None, None),
+        (300, {"maxMemory": "1Ti", "remedies": ["offload"]}, None, None),
+    ],
+)
+def test_offload_needs_the_hosts_memory_and_takes_more_if_it_may(needed, recovery, offload, limit):
+    story = short_of_host(needed, recovery=recovery)
+    assert (story.settings.offload, story.settings.memory_limit, story.status.finished) == (offload, limit, not offload)
+
+
+def test_a_host_too_small_for_the_offload_is_told_what_it_would_take():
+    told = "raise resources.limits.memory to 1157Gi for offload, which needs 1,051.00 GiB of host memory and has 256.00"
+    assert told in short_of_host(1051).status.message
+
+
+@pytest.mark.parametrize(("stage", "more", "remedies"), [(2, {}, []), (3, {}, ["offload"]), (3, {"offload": True}, [])])
+def test_what_is_offloaded_already_is_no_remedy(stage, more, remedies):
+    config = {"zero_optimization": {"offload_optimizer": {"device": "cpu"}}}
+    story = Story(distributed={"strategy": "deepspeed", "zeroStage": stage, "config": config} | more)
+    story.end(failed(cuda_oom(), shape=None, activity=Activity.LOAD))
+    assert story.remedies == remedies
+
+
+def test_the_first_budget_is_the_specs_or_else_binds_no_slice():
+    assert Story(training={"tokenBudget": 3000}).settings.token_budget == 3000
+    on_gpu = Story(training={"maxLength": 1000, "microBatchSize": 4}, resources={"limits": {"nvidia.com/gpu": 1}})
+    assert on_gpu.settings.token_budget == 4 * 1024
+
+
+def test_rdma_that_cannot_lock_its_pages_ends_the_job_and_names_the_field():
+    story = Story()
+    story.end(failed(LOCKED_PAGES, activity=Activity.LOAD))
+    assert (story.status.phase, story.status.last_cause) == ("Failed", "user_error")
+    assert "securityContext: {runAsUser: 0, capabilities: {add: [IPC_LOCK]}}" in story.status.message
 
 
 def test_an_update_that_has_fitted_before_is_relaunched_once():
