@@ -92,10 +92,10 @@ def test_a_row_that_does_not_fit_beside_the_state_is_offloaded_and_not_cut(job):
 
 
 NOTE_PEAK_OF_RESUME = """
-def noting(optimizer, state, load=torch.optim.Optimizer.load_state_dict):
+def noting(optimizer, state_dict, load=torch.optim.Optimizer.load_state_dict):
     if torch.cuda.is_available():
         torch.cuda.reset_peak_memory_stats()
-    load(optimizer, state)
+    load(optimizer, state_dict)
     print("peak of the resume:", torch.cuda.is_available() and torch.cuda.max_memory_allocated())
 
 torch.optim.Optimizer.load_state_dict = noting

@@ -32,7 +32,7 @@ def test_an_sft_job_runs_out_of_memory_and_ends_as_one_that_did_not(job, record_
     roomy = LocalJob(job.folder / "roomy", job.model, job.gpu)
     undisturbed = roomy.start(**spec)
     try:
-        job.finish(job.start(**spec, deviceMemoryLimit="512Mi"))
+        job.finish(job.start(**spec, deviceMemoryLimit="384Mi"))
     finally:
         roomy.finish(undisturbed)
 

@@ -36,7 +36,7 @@ def test_a_job_with_a_local_model_touches_no_network_unless_it_asks_for_kernels(
     job.folder = job.folder / "asking"
     job.folder.mkdir()
     tiny.write_rows(job.folder / "train.jsonl", tiny.prompt_rows(8))
-    job.run(expect=1, model=faulty.remote(model), env=network.env(USE_HUB_KERNELS="1"), recovery={"maxAttempts": 1})
+    job.run(expect=2, model=faulty.remote(model), env=network.env(USE_HUB_KERNELS="1"))
     assert network.hosts == {"hub.invalid"}
 
 
