@@ -34,7 +34,7 @@ def sentences(path):
 
 
 def without_markup(text):
-    return re.sub(r"{[{%].*?[%}]}|<.*?>", "", text, flags=re.DOTALL)
+    return re.sub(r"{[{%].*?[%}]}|<.*?>", " ", text, flags=re.DOTALL)
 
 
 def prose(value, key=""):
