@@ -5,6 +5,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from tuneguard.api.job import FineTuneJob
 from tuneguard.api.records import Launch
 from tuneguard.api.script_environment import rank_variables
@@ -67,6 +69,8 @@ class Workload:
                 "args": {"seed": 42, "logging_steps": 1},
             },
         }
+        if torch.cuda.is_available():
+            spec["resources"] = {"limits": {"nvidia.com/gpu": 1}}
         limit = {"deviceMemoryLimit": self.memory_limit} if self.memory_limit else {}
         return {
             "apiVersion": "tuneguard.dev/v1alpha1",

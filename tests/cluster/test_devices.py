@@ -36,7 +36,9 @@ def test_a_pod_with_a_mig_instance_that_shows_no_gpu_does_not_train_on_the_cpu(c
 
 def test_a_pod_with_a_resource_claim_is_admitted_and_waits_for_its_device(cluster):
     cluster.submit("claiming", resourceClaims=[{"name": "card", "resourceClaimName": "absent-card"}])
-    assert cluster.until("claiming", lambda status: "absent-card" in status.get("message", ""))["phase"] == "Pending"
+    assert (
+        cluster.until("claiming", lambda status: "absent-card" in status.get("message", ""), 30)["phase"] == "Pending"
+    )
 
 
 def test_a_job_can_lock_pages_for_rdma_and_the_guard_still_sees_it(installed):

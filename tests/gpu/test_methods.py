@@ -12,6 +12,10 @@ from support.reference import distance, read_result
     ("method", "strategy"), [("dpo", "fsdp"), ("kto", "deepspeed"), ("seq2seq", "ddp"), ("classification", "ddp")]
 )
 def test_a_method_equals_the_plain_library(job, method, strategy, record_property):
+    distributed = {"strategy": strategy}
+    if method == "dpo":  # as a large model would be: offloaded, with a head of its own
+        job.model = tiny.make_model(job.folder / "untied", hidden_size=256, tie_word_embeddings=False)
+        distributed["offload"] = True
     if method == "seq2seq":
         job.model = make_t5(job.folder / "t5", "AutoModelForSeq2SeqLM")
     if method == "classification":
@@ -22,7 +26,7 @@ def test_a_method_equals_the_plain_library(job, method, strategy, record_propert
     rows, lora = method_rows(method, range(3, 19)), method == "dpo"
     tiny.write_rows(job.folder / "train.jsonl", rows)
     training = {"batchSize": 8, "microBatchSize": 3}
-    job.run(method=method, lora=LORA if lora else None, training=training, distributed={"strategy": strategy})
+    job.run(method=method, lora=LORA if lora else None, training=training, distributed=distributed)
 
     before, expected = plain_run(method, job.model, rows, 8, lora)
     result = read_result(job.output)

@@ -167,3 +167,31 @@ def test_a_device_of_an_unknown_kind_is_not_passed_over_in_silence(job):
     job.run(resources={"limits": {"example.com/card": 1}})
     assert job.printed.count("The job asks for example.com/card, but torch finds no GPU there") == 1
     assert json.loads((job.output / "facts/attempt-1.json").read_text())["device"].startswith("CPU")
+
+
+NOTE_THE_HEAD = """
+from trl.kernels import ChunkedLogProbFunction as loss
+
+def noting(*args, apply=loss.apply):
+    print("the head is a", type(self.lm_head.weight).__name__)
+    return apply(*args)
+
+loss.apply = noting
+"""
+
+
+def test_an_offloaded_head_that_is_not_tied_is_gathered_for_the_loss(job):
+    job.model = tiny.make_model(job.folder / "untied", tie_word_embeddings=False)
+    rows = tiny.prompt_rows(16)
+    tiny.write_rows(job.folder / "train.jsonl", rows)
+    tiny.write_rows(job.folder / "eval.jsonl", rows[:2])
+    job.run(
+        model=faulty.remote(faulty.faulty_model(job.model, job.folder / "noting", "pass", NOTE_THE_HEAD)),
+        lora=LORA,
+        dataset={"eval": "eval.jsonl"},
+        training={"batchSize": 8, "saveSteps": 1, "args": {"eval_steps": 1}},
+        distributed={"strategy": "fsdp", "processesPerNode": 2, "offload": True},
+    )
+    assert {line.split()[-1] for line in job.logs.splitlines() if "the head is a" in line} == {"Parameter"}
+    before, expected = plain_trl(job.model, rows, 8, lora={"r": 4, "lora_alpha": 8})
+    assert_same_training(read_result(job.output), expected, before)

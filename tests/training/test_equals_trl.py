@@ -63,6 +63,27 @@ def test_a_sliced_run_equals_plain_trl(job, strategy, tuning):
     )
 
 
+@pytest.mark.parametrize("family", ["opt", pytest.param("llama", marks=pytest.mark.exhaustive)])
+def test_fsdp_trains_a_head_that_is_not_tied(job, family):
+    """OPT's last norm lies where accelerate does not look, so its head is sharded by itself."""
+    import transformers
+
+    job.model = tiny.make_model(job.folder / "untied", tie_word_embeddings=False)
+    if family == "opt":
+        sizes = {"hidden_size": 64, "ffn_dim": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "dropout": 0.0}
+        config = transformers.OPTConfig(vocab_size=tiny.VOCABULARY, tie_word_embeddings=False, pad_token_id=0, **sizes)
+        transformers.OPTForCausalLM(config).save_pretrained(job.model)
+    tiny.write_rows(job.folder / "train.jsonl", ROWS)
+    tiny.write_rows(job.folder / "eval.jsonl", EVAL_ROWS)
+    job.run(
+        dataset={"eval": "eval.jsonl"},
+        training={"batchSize": 12, "microBatchSize": 2, "args": {"eval_steps": 1}},
+        distributed={"strategy": "fsdp", "processesPerNode": 2},
+    )
+    before, expected = plain_trl(job.model, ROWS, 12)
+    assert_same_training(read_result(job.output), expected, before)
+
+
 def test_a_conversation_trains_the_assistants_turns_and_the_model_learns_where_a_turn_ends(job):
     # A base model, whose end of text is not the token that ends a turn in its template.
     job.model = shutil.copytree(job.model, job.folder / "base")

@@ -116,7 +116,7 @@ def test_offloading_moves_the_state_to_the_host(plan):
     config = {"zero_optimization": {"offload_optimizer": {"device": "cpu"}, "offload_param": {"device": "cpu"}}}
     found = plan(**SHORT, distributed={"strategy": "deepspeed", "nodes": 2, "config": config})
     assert per_parameter(found) == [0, 0, 0]
-    assert found["hostBytes"] == pytest.approx((2 + 4 + 4 + 8) * PARAMETERS / 2, rel=1e-6)
+    assert found["hostBytes"] == pytest.approx((2 + 2 + 4 + 4 + 8) * PARAMETERS / 2, rel=1e-6)
 
 
 def test_host_memory_is_that_of_a_pod_and_decides_whether_an_offload_fits(plan, command):

@@ -45,7 +45,10 @@ def volume(job):
 
 def planned(job, **spec):
     job.command(spec)
-    return json.loads(job.call([TUNEGUARD, "plan", job.folder / "job.yaml", "--json"]).printed)
+    command = [TUNEGUARD, "plan", job.folder / "job.yaml", "--json"]
+    if "quantization" in spec.get("model", {}):  # a fork has no bitsandbytes
+        return json.loads(subprocess.check_output(command))
+    return json.loads(job.call(command).printed)
 
 
 @pytest.mark.parametrize(
@@ -60,7 +63,7 @@ def planned(job, **spec):
             for name, spec in {
                 "zero3": {"distributed": {"strategy": "deepspeed", "processesPerNode": 2}},
                 "zero3-lora": {"distributed": {"strategy": "deepspeed"}, "lora": LORA | {"r": 32}},
-                "fsdp-lora": {"distributed": {"strategy": "fsdp"}, "lora": LORA | {"r": 32}},
+                "fsdp-lora": {"distributed": {"strategy": "fsdp"}, "lora": LORA | {"r": 128}},
                 "bf16": {"model": {"dtype": "bfloat16", "masterWeights": False}},
                 "qlora": {"model": {"quantization": "4bit"}, "lora": LORA | {"r": 32}, "export": {"merge": True}},
             }.items()
@@ -103,10 +106,25 @@ tuneguard_trainer.train(SFTTrainer(sys.argv[1], config, train_dataset=Dataset.fr
 
 def test_a_scripts_checkpoints_are_checked_too(job, volume):
     (job.folder / "train.py").write_text(SCRIPT)
-    volume(100 * MIB)
+    volume(60 * MIB)
     job.run(expect=1, **script_spec(args=[str(job.model)], training=None))
     assert (job.relaunches, job.status["step"]) == ([("disk_full", None)], 0)
-    assert "At its fullest it holds 3 checkpoints of 49 MiB" in job.status["message"]
+    assert "It will hold 1 checkpoint of 49 MiB and the exported model of 16 MiB" in job.status["message"]
+    assert "A long run needs 147 MiB, for 3 checkpoints of 49 MiB" in job.status["message"]
+
+
+JUDGE_THE_PACE_AT_ONCE = "import tuneguard_trainer.needs.preflight as it; it.PACE_SECONDS = 0"
+
+
+@pytest.mark.parametrize(("steps", "ending"), [(4, []), (10**6, [("disk_full", None)])])
+def test_saves_that_go_by_the_clock_are_counted_from_the_pace(job, volume, steps, ending):
+    model = faulty.faulty_model(job.model, job.folder / "timed", "pass", JUDGE_THE_PACE_AT_ONCE)
+    volume(100 * MIB)  # for one checkpoint and the export
+    job.run(expect=len(ending), model=faulty.remote(model), training={"maxSteps": steps}, recovery={"rehearse": False})
+    assert job.relaunches == ending
+    if ending:
+        assert job.status["step"] <= 2
+        assert "It will hold 3 checkpoints of 49 MiB. training.keepCheckpoints" in job.status["message"]
 
 
 @pytest.mark.hub

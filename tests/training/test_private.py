@@ -45,3 +45,14 @@ def test_what_is_overridden_is_there_to_override(parent):
     assert {name for name in names if not hasattr(parent, name)} <= (
         {"_compute_kl_logps"} if parent is DPOTrainer else set()
     )
+
+
+def test_a_trainer_loads_its_optimizer_where_the_resume_is_hooked(trainer, tmp_path):
+    trainer.create_optimizer_and_scheduler(1)
+    torch.save(trainer.optimizer.state_dict(), tmp_path / "optimizer.pt")
+    torch.save(trainer.lr_scheduler.state_dict(), tmp_path / "scheduler.pt")
+    zeros = trainer.optimizer.state
+    zeros[next(trainer.model.parameters())] = {"exp_avg": torch.zeros(1)}
+    with trainers.one_optimizer_state(trainer):
+        trainer._load_optimizer_and_scheduler(str(tmp_path))
+    assert not zeros

@@ -14,11 +14,12 @@ from tuneguard_trainer.launch import rank_environment
 
 GPUS = [
     *("nvidia.com/gpu", "nvidia.com/gpu.shared", "nvidia.com/mig-1g.10gb", "nvidia.com/a100", "amd.com/gpu"),
+    "nvidia.com/gpu-multiprocess",
     *("volcano.sh/vgpu-number", "aliyun.com/gpu-mem", "deviceclass.resource.kubernetes.io/gpu.nvidia.com"),
 ]
 OTHERS = [
     *("memory", "hugepages-2Mi", "rdma/hca_shared_devices_a", "nvidia.com/hostdev", "nvidia.com/mlnxnics"),
-    *("vpc.amazonaws.com/efa", "kubernetes.io/batch-cpu"),
+    *("vpc.amazonaws.com/efa", "kubernetes.io/batch-cpu", "nvidia.com/roce_gdr", "smarter-devices/fuse"),
 ]
 
 

@@ -98,6 +98,7 @@ def run(launch: Launch, reporter: Reporter) -> None:
     keep_master_weights(spec, model)
     trained = trained_dtype(spec, dtype)
     preflight.before_training(sizes_of(model, dtype, stored, trained, bytes_per_element(trainer, trained)))
+    trainer.add_callback(preflight)
     score_only_trained_tokens()
     if config.fp16 and not ranks.on_gpu and not spec.zero_stage:
         allow_float16_on_cpu(trainer.accelerator)

@@ -44,10 +44,9 @@ def strategy_args(spec: Spec, settings: Settings, ranks: Ranks) -> dict[str, Any
             sharding.start_deepspeed("nccl" if ranks.on_gpu else "gloo")
         except ModuleNotFoundError as error:
             raise BadInput(f"strategy: deepspeed needs the extra tuneguard[deepspeed]: {error}") from error
-        on_host = settings.offload or not ranks.on_gpu
-        return {"deepspeed": deepspeed_config(spec, bool(settings.offload))} | (
-            {"optim": "adamw_torch"} if on_host else {}
-        )
+        # An offload keeps the default, fused AdamW: the plain one needs 8 bytes a parameter more for its update.
+        plain = {} if ranks.on_gpu or settings.offload else {"optim": "adamw_torch"}
+        return {"deepspeed": deepspeed_config(spec, bool(settings.offload))} | plain
     return {}
 
 
@@ -56,7 +55,9 @@ def deepspeed_config(spec: Spec, offload: bool = False) -> dict[str, Any]:
     if spec.zero_stage == 3:
         zero |= {"stage3_prefetch_bucket_size": "auto", "stage3_param_persistence_threshold": "auto"}
     if offload:
-        zero |= {ZERO_OPTIONS[part]: {"device": place} for part, place in offloaded(spec, True).items()}
+        # torch rounds each block of pinned memory up to a power of two, which can double what the host needs.
+        places = offloaded(spec, True).items()
+        zero |= {ZERO_OPTIONS[part]: {"device": place, "pin_memory": False} for part, place in places}
     if spec.distributed.offload and not offloaded(spec, True):
         raise BadInput("distributed.offload is true, but distributed.config turns all offloading off. Remove one")
     config: dict[str, Any] = {

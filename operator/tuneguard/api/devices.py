@@ -4,13 +4,15 @@ import re
 
 _EXTENDED = re.compile(r"(?!([^/]*\.)?kubernetes\.io/)[^/]+/|deviceclass\.resource\.kubernetes\.io/")
 # NVIDIA's network operator advertises its adapters under nvidia.com too.
-_NETWORK = re.compile(r"rdma|roce|sriov|infiniband|mlnx|mlx|mellanox|hostdev|(\b|_)(efa|hca|ib|nics?|eni)(\b|_)", re.I)
+_OTHER_KINDS = re.compile(
+    r"rdma|sriov|infiniband|mlnx|mlx|mellanox|hostdev|(\b|_)(roce|(efa|hca|ib|nics?|eni|fuse|kvm|tun)(\b|_))", re.I
+)
 _GPU = re.compile(r"^nvidia\.com/|gpu|accelerator|\bmig\b", re.I)
 _SHARE_OF_A_CARD = re.compile(r"mem|core|shared|\bmig\b", re.I)
 
 
 def may_be_gpu(name: str) -> bool:
-    return bool(_EXTENDED.match(name)) and not _NETWORK.search(name)
+    return bool(_EXTENDED.match(name)) and not _OTHER_KINDS.search(name)
 
 
 def is_gpu(name: str) -> bool:

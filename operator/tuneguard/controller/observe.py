@@ -134,6 +134,12 @@ def _obstacle(job: FineTuneJob, pod: Pod, now: datetime) -> Obstacle | None:
         if job.spec.distributed.nodes > 1 and re.search("PersistentVolumeClaim|VolumeBinding", message):
             message += f" Several nodes share the claim {names.claim_name(job)}: does its class offer ReadWriteMany?"
         return Obstacle("Unschedulable", message)
+    # While a claim is missing, the scheduler passes the pod over without a word.
+    if job.spec.resource_claims and pod.spec.node_name is None:
+        claims = (each.resource_claim_name or each.resource_claim_template_name for each in job.spec.resource_claims)
+        named = ", ".join(filter(None, claims))
+        message = f"Pod {pod.metadata.name} waits for its resource claims. Check that these exist: {named}."
+        return Obstacle("WaitingForDevices", message, expected=True)
     # An image that has run before exists, so a long job waits out a registry's outage.
     has_run = any(attempt.resumed_from_step is not None for attempt in job.status.attempts)
     for container in pod.containers:

@@ -37,8 +37,11 @@ def _in_pod(spec: Spec, size: int) -> int:
 def offload_bytes(spec: Spec, sizes: Sizes, offload: bool) -> int:
     on_host = {part for part, place in offloaded(spec, offload).items() if place == "cpu"}
     width = sizes.compute.itemsize
-    if spec.zero_stage:  # a float32 copy and its gradients go with the optimizer
-        parts = {"optimizer": sizes.state_bytes + 2 * FLOAT32 * sizes.trained, "weights": sizes.trained * width}
+    if spec.zero_stage:  # a float32 copy, its gradients and the sum of the slices' gradients go with the optimizer
+        parts = {
+            "optimizer": sizes.state_bytes + (2 * FLOAT32 + width) * sizes.trained,
+            "weights": sizes.trained * width,
+        }
     else:
         trained = sizes.trained * sizes.trained_width
         parts = {"optimizer": sizes.state_bytes + trained, "weights": trained}
@@ -66,7 +69,8 @@ def _exporting(spec: Spec, sizes: Sizes, resting: int) -> HostNeed:
     if not spec.export.merge:
         return HostNeed(resting + sizes.exported_bytes, "export")
     written = sizes.adapted if sizes.stored == sizes.compute else sizes.base
-    return HostNeed(resting + sizes.exported_bytes + written * sizes.compute.itemsize, "merge")
+    changes = 2 * FLOAT32 * sizes.largest_adapted  # one layer's, and the one before it, which malloc may still hold
+    return HostNeed(resting + sizes.exported_bytes + written * sizes.compute.itemsize + changes, "merge")
 
 
 def once_loaded(spec: Spec, sizes: Sizes, on_gpu: bool, offload: bool) -> HostNeed:

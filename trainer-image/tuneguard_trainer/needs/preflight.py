@@ -1,12 +1,15 @@
-"""Stops a job before step 1 if its download, its checkpoints or its export could not fit."""
+"""Stops a job at its start if its download, its checkpoints or its export could not fit."""
 
 import os
 import shutil
+import time
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
 from huggingface_hub import constants
+from transformers import TrainerCallback
 
 from tuneguard.api.output import OutputFolder
 from tuneguard.api.plan import HOST_PHASES
@@ -15,6 +18,7 @@ from tuneguard.api.records import HostRoom, Launch
 from tuneguard.api.status import Cause
 from tuneguard.guard.cgroup import OWN_CGROUP, read_cgroup, resident
 from tuneguard.recovery.remedies import memory_limit
+from tuneguard_trainer.callbacks import SAVE_SECONDS
 from tuneguard_trainer.errors import NoRoom
 from tuneguard_trainer.leftovers import MANIFEST
 from tuneguard_trainer.model import BaseModel
@@ -24,16 +28,24 @@ from tuneguard_trainer.needs.weight_files import weight_files
 from tuneguard_trainer.ranks import Ranks
 from tuneguard_trainer.reporter import Reporter
 
+PACE_SECONDS = 30
+PROCESS_GROWTH_BYTES = 64 * 2**20
+"""What even the smallest training adds to a process."""
 
-class Preflight:
+
+class Preflight(TrainerCallback):
+    """How many saves go by the clock is known only once the job has a pace. As a callback, it checks those then."""
+
     def __init__(self, launch: Launch, ranks: Ranks, reporter: Reporter) -> None:
         """Every rank makes one, and calls its methods."""
         self._spec, self._settings = launch.job.spec, launch.attempt.settings
         self._output, self._ranks, self._reporter = OutputFolder(launch.output), ranks, reporter
         held = ranks.gather(resident(os.getpid()))[: self._spec.ranks_per_node]
         # What the ranks take with no model. A script has loaded its own already.
-        self._processes = sum(min(each, host.GPU_PROCESS_BYTES) for each in held)
+        self._processes = sum(min(each + PROCESS_GROWTH_BYTES, host.GPU_PROCESS_BYTES) for each in held)
         self._available = ranks.on_leader(lambda: self._host_memory(sum(held)))
+        self._awaiting_pace: Sizes | None = None
+        self._first_step: tuple[int, float] | None = None
 
     def before_loading(self, base: BaseModel, compute: torch.dtype) -> None:
         files = self._ranks.on_leader(lambda: weight_files(base))
@@ -44,8 +56,21 @@ class Preflight:
 
     def before_training(self, sizes: Sizes) -> None:
         self.announce(sizes)
-        self._ranks.on_leader(lambda: self._require_storage(sizes))
+        by_clock = self._spec.training.save_steps is None
+        self._ranks.on_leader(
+            lambda: self._require_storage(sizes, min(self._saves(), 1) if by_clock else self._saves())
+        )
         self._ranks.on_leader(lambda: self._require_host_memory(sizes))
+        self._awaiting_pace = sizes if by_clock and self._ranks.is_leader else None
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        """The first step is not timed, since it includes the rehearsal."""
+        now, sizes = time.monotonic(), self._awaiting_pace
+        first, began = self._first_step = self._first_step or (state.global_step, now)
+        if sizes and now - began > PACE_SECONDS and state.global_step < state.max_steps:
+            self._awaiting_pace, left = None, state.max_steps - state.global_step
+            seconds = left * (now - began) / (state.global_step - first)
+            self._require_storage(sizes, min(seconds // SAVE_SECONDS, left) + 1)
 
     def _host_memory(self, held: int) -> int:
         container = read_cgroup(OWN_CGROUP)
@@ -81,14 +106,19 @@ class Preflight:
                 told += f". With {rest}, the volume needs about {readable(size + rest.total)}"
         raise NoRoom(Cause.DISK_FULL, told, size)
 
-    def _require_storage(self, sizes: Sizes) -> None:
+    def _require_storage(self, sizes: Sizes, saves: float) -> None:
         kept = len(list(self._output.checkpoints.glob(f"*/*/{MANIFEST}")))
-        need = storage.fullest(self._spec, sizes, self._saves(), kept)
+        need = storage.fullest(self._spec, sizes, saves, kept)
         # Those that exist make way for new ones.
         needed = need.total - min(kept, need.checkpoints) * need.checkpoint_bytes
         if (free := _free(self._output.root)) is not None and needed > free:
             told = f"The job needs {readable(needed)} free in {self._output.root}, which has {readable(free)}"
-            raise NoRoom(Cause.DISK_FULL, f"{told}. At its fullest it holds {need}", needed)
+            told += f". It will hold {need}"
+            if (most := storage.fullest(self._spec, sizes, self._saves(), kept)).total > need.total:
+                told += f". A long run needs {readable(most.total)}, for {most}"
+            if most.checkpoints > 1:
+                told += ". training.keepCheckpoints and training.saveSteps set the number of checkpoints"
+            raise NoRoom(Cause.DISK_FULL, told, needed)
 
 
 def _nearest_existing(path: Path) -> Path:

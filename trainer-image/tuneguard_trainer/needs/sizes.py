@@ -29,6 +29,7 @@ class Sizes:
     has_adapter: bool
     adapted: int = 0
     """The frozen elements that a merge rewrites."""
+    largest_adapted: int = 0
 
     @property
     def base(self) -> int:
@@ -53,12 +54,13 @@ def _elements(parameter: Any) -> int:
     return math.prod(packed.shape if packed else whole_shape(parameter))
 
 
-def _adapted(model: Any) -> int:
+def _adapted(model: Any) -> list[int]:
     layers = {each.get_base_layer() for each in model.modules() if isinstance(each, BaseTunerLayer)}
-    return sum(_elements(each) for layer in layers for each in layer.parameters(recurse=False))
+    return [_elements(each) for layer in layers for each in layer.parameters(recurse=False)]
 
 
 def sizes_of(model: Any, compute: torch.dtype, stored: torch.dtype, trained: torch.dtype, state_width: float) -> Sizes:
+    adapted = _adapted(model)
     return Sizes(
         frozen=sum(_elements(each) for each in model.parameters() if not each.requires_grad),
         trained=sum(_elements(each) for each in model.parameters() if each.requires_grad),
@@ -67,7 +69,8 @@ def sizes_of(model: Any, compute: torch.dtype, stored: torch.dtype, trained: tor
         trained_width=trained.itemsize,
         state_width=state_width,
         has_adapter=hasattr(model, "peft_config"),
-        adapted=_adapted(model),
+        adapted=sum(adapted),
+        largest_adapted=max(adapted, default=0),
     )
 
 

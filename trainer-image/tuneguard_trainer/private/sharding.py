@@ -6,6 +6,7 @@ import torch
 from accelerate import DistributedType, PartialState
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
+from torch.distributed.tensor import DTensor
 
 
 def set_sync_gradients(accelerator: Any, is_last_slice: bool) -> None:
@@ -19,10 +20,25 @@ def allow_fsdp_on_cpu() -> None:
 
 
 def unpin_offload(accelerator: Any) -> None:
-    """Pinned memory needs a GPU."""
+    """Pinned memory needs a GPU, and torch rounds each block of it up to a power of two."""
     plugin = getattr(accelerator.state, "fsdp_plugin", None)
     if plugin and isinstance(plugin.cpu_offload, CPUOffloadPolicy):
         plugin.cpu_offload.pin_memory = False
+
+
+def gather_head_with_embedding(model: Any) -> None:
+    """accelerate shards an untied head by itself if it finds no last norm, as under LoRA, and TRL never calls the head.
+
+    TRL then reads the shards. Offloaded ones take the loss to the CPU, and trained ones get only one rank's gradient.
+    """
+    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+
+    def gather(*_: Any) -> None:
+        if isinstance(head, FSDPModule) and isinstance(getattr(head, "weight", None), DTensor):
+            head.unshard()
+
+    if head is not None:
+        model.get_input_embeddings().register_forward_hook(gather)
 
 
 def end_forward_of_all_groups(model: torch.nn.Module) -> None:

@@ -45,7 +45,8 @@ class Safeguards:
         self.divergence.scaler = trainer.accelerator.scaler
         if trainer.is_fsdp_enabled:
             sharding.end_forward_of_all_groups(trainer.model)
-            if not self._ranks.on_gpu:
+            sharding.gather_head_with_embedding(trainer.model)
+            if self._launch.attempt.settings.offload or not self._ranks.on_gpu:
                 sharding.unpin_offload(trainer.accelerator)
         self._memory.model_loaded()
         with (
