@@ -22,6 +22,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 FILE_TYPES = {"json", "jsonl", "md", "py", "yaml", "safetensors", "bin", "html", "pt"}
 # Names that belong to other programs.
 FOREIGN_WORDS = {"vGPU", "vLLM", "cuDNN", "cuBLAS", "kB", "camelCase", "appVersion"}
+POD_FIELDS = {"emptyDir", "hostPath", "runAsUser", "secretRef"}
 FOREIGN_FLAGS = {"--master_port", "--shm-size", "--reset-then-reuse-values", "--api-key"}
 
 
@@ -102,8 +103,6 @@ def paths_in(value, prefix):
 
 @cache
 def known_words():
-    from kubernetes.client import models
-
     from tuneguard_trainer.checkpoints import Manifest
     from tuneguard_trainer.data.survey import Survey
 
@@ -114,12 +113,8 @@ def known_words():
 
     own = [job_schema(), *(each.model_json_schema() for each in (Plan, Manifest, Survey))]
     own.append(json.loads((CHART / "values.schema.json").read_text()))
-    pods = (models.V1PodSpec, models.V1Container, models.V1Volume, models.V1EnvVarSource, models.V1SecurityContext)
-    pods += (models.V1EnvFromSource, models.V1ObjectMeta, models.V1EmptyDirVolumeSource, models.V1Service)
     diagnosis = json.loads(CliRunner().invoke(app, ["diagnose", "-", "--json"], input="Killed\n").stdout)
-    return (
-        keys(own) | diagnosis.keys() | FOREIGN_WORDS | {name for each in pods for name in each.attribute_map.values()}
-    )
+    return keys(own) | diagnosis.keys() | FOREIGN_WORDS | POD_FIELDS
 
 
 @cache
