@@ -1,5 +1,6 @@
 # The trainer. Build it from the repository's root. --build-arg CUDA=12 is for NVIDIA drivers older than 580, and
 # --build-arg DEVICE=cpu for a cluster without GPUs.
+# Older releases of buildah need both arguments, as `make images` gives them.
 ARG DEVICE=cuda
 ARG CUDA=13
 ARG CUDA_BASE=

@@ -40,9 +40,11 @@ def test_a_job_with_a_local_model_touches_no_network_unless_it_asks_for_kernels(
     assert network.hosts == {"hub.invalid"}
 
 
-def test_plan_neither_fetches_kernels_nor_warns_of_them(tmp_path, tiny_model):
+def test_plan_neither_fetches_kernels_nor_warns_of_them(tmp_path):
     network = NoNetwork(tmp_path)
-    (tmp_path / "job.yaml").write_text(yaml.safe_dump(manifest(model={"name": str(tiny_model)})))
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model/config.json").write_text(json.dumps({"model_type": "mamba", "num_hidden_layers": 1}))
+    (tmp_path / "job.yaml").write_text(yaml.safe_dump(manifest(training={"maxLength": 8})))
     environment = {name: value for name, value in os.environ.items() if name != "USE_HUB_KERNELS"}
     command = [TUNEGUARD, "plan", tmp_path / "job.yaml", "--device", "gpu"]
     result = subprocess.run(command, env=environment | network.variables, capture_output=True, text=True, check=True)

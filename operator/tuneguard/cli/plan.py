@@ -1,5 +1,6 @@
 """`tuneguard plan`."""
 
+import logging
 import re
 import sys
 from contextlib import nullcontext
@@ -77,4 +78,6 @@ def _plan(
         with nullcontext() if "torch" in sys.modules else quick_imports(needs):
             from tuneguard_trainer.plan.planner import make_plan
 
+        # It would warn of each kernel that a trace on this machine goes without, which says nothing of the job.
+        logging.getLogger("transformers.integrations.hub_kernels").setLevel(logging.ERROR)
         return make_plan(spec, inputs, scratch, device_memory, device, asked.model.name if model else None)
