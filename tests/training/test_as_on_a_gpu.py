@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import subprocess
 
 import pytest
@@ -197,3 +198,14 @@ def test_an_offloaded_head_that_is_not_tied_is_gathered_for_the_loss(job):
     assert {line.split()[-1] for line in job.logs.splitlines() if "the head is a" in line} == {"Parameter"}
     before, expected = plain_trl(job.model, rows, 8, lora={"r": 4, "lora_alpha": 8})
     assert_same_training(read_result(job.output), expected, before)
+
+
+def test_a_rank_may_lock_as_many_pages_as_its_container_allows(job):
+    (job.folder / "train.py").write_text("import resource; print('locks', resource.getrlimit(resource.RLIMIT_MEMLOCK))")
+    before = _, most = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    resource.setrlimit(resource.RLIMIT_MEMLOCK, (4096, most))
+    try:
+        job.run(**script_spec(training=None))
+    finally:
+        resource.setrlimit(resource.RLIMIT_MEMLOCK, before)
+    assert f"locks {(most, most)}" in job.logs

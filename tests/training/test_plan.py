@@ -16,6 +16,7 @@ from typer.testing import CliRunner
 
 from support import tiny
 from support.jobs import manifest, merged
+from support.local import ONE_GPU
 from tuneguard.api.validation import parse_job
 from tuneguard.cli.main import app
 from tuneguard_trainer.model import find_model
@@ -38,7 +39,6 @@ LLAMA = {
 LINEAR = 2 * (4 * HIDDEN**2 + 3 * HIDDEN * WIDE)
 PARAMETERS = LINEAR + 2 * VOCABULARY * HIDDEN + 5 * HIDDEN
 T5 = {"model_type": "t5", "d_model": 64, "d_ff": 128, "num_layers": 1, "vocab_size": 320, "decoder_start_token_id": 0}
-ONE_GPU = {"resources": {"limits": {"nvidia.com/gpu": 1}}}
 SHORT = {"training": {"maxLength": 4, "microBatchSize": 1}}
 
 

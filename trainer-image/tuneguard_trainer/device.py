@@ -14,7 +14,6 @@ LEAST_DRIVERS = {"12": 525, "13": 580}
 
 def choose_device(spec: Spec) -> torch.device:
     if not torch.cuda.is_available():
-        require_no_gpu_was_asked_for(spec)
         return torch.device("cpu")
     if torch.cuda.device_count() < spec.ranks_per_node:
         raise BadInput(f"{spec.ranks_per_node} processes need a GPU each, and there are {torch.cuda.device_count()}")

@@ -1,14 +1,13 @@
 """A plan in words."""
 
-import math
-
 from rich.console import Console
 
+from tuneguard.api.padding import GPU_PADDING, padded_length
 from tuneguard.api.plan import HOST_PHASES, Plan, Room, SlicePeak, Suggestion
 from tuneguard.api.quantity import amount, readable, rounded_up
 from tuneguard.api.spec import Spec
 from tuneguard.cli.display import say
-from tuneguard.recovery.remedies import GPU_PADDING, HEADROOM
+from tuneguard.recovery.remedies import HEADROOM
 
 _MOMENTS = {
     "train": "in a slice of {}",
@@ -68,24 +67,27 @@ def _show_host(console: Console, found: Plan, spec: Spec) -> None:
     when = HOST_PHASES[found.host_peak_in or "train"]
     say(console, f"That is {readable(tensors)} of tensors {when}, and {readable(needed - tensors)} for the processes.")
     if found.fits_host is not None:
-        limit = f"resources.limits.memory is {readable(amount(spec.resources.limits['memory']))}"
-        if found.fits_host:
-            say(console, f"{limit}, which is enough.", "green")
-        else:
-            say(console, f"{limit}, which is too little. Raise it to {rounded_up(int(needed * HEADROOM))}.", "red")
+        _show_whether_enough(
+            console, "resources.limits.memory", spec.resources.limits["memory"], found.fits_host, needed
+        )
 
 
 def _show_storage(console: Console, found: Plan, spec: Spec) -> None:
     needed = found.storage_bytes or 0
     say(console, f"\nStorage: {readable(needed)}", "bold")
     say(console, f"At its fullest, the volume holds {found.storage}.")
-    size = f"storage.size is {readable(amount(spec.storage.size))}"
     if found.fits_storage is None:
         say(console, f"The claim {spec.storage.claim_name} must have that much free.")
-    elif found.fits_storage:
-        say(console, f"{size}, which is enough.", "green")
     else:
-        say(console, f"{size}, which is too little. Raise it to {rounded_up(int(needed * HEADROOM))}.", "red")
+        _show_whether_enough(console, "storage.size", spec.storage.size, found.fits_storage, needed)
+
+
+def _show_whether_enough(console: Console, field: str, size: int | str, fits: bool, needed: int) -> None:
+    given = f"{field} is {readable(amount(size))}"
+    if fits:
+        say(console, f"{given}, which is enough.", "green")
+    else:
+        say(console, f"{given}, which is too little. Raise it to {rounded_up(int(needed * HEADROOM))}.", "red")
 
 
 def _show_verdict(console: Console, found: Plan, room: Room) -> None:
@@ -102,8 +104,7 @@ def _show_verdict(console: Console, found: Plan, room: Room) -> None:
         say(console, "The device has room, but the pod has too little host memory.", "red")
     elif largest:
         say(console, "It does not fit as specified. It fits with smaller slices, which give the same result.", "yellow")
-        multiple = GPU_PADDING if found.device == "gpu" else 1
-        budget = largest.rows * math.ceil(largest.length / multiple) * multiple
+        budget = largest.rows * padded_length(largest.length, GPU_PADDING if found.device == "gpu" else 1)
         settings = f"training.tokenBudget: {budget} or training.microBatchSize: {largest.rows}"
         say(console, f"Set {settings}, or leave it to the remedy reduceBatch.")
     else:

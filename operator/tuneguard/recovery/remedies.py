@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from tuneguard.api.allocator import has_expandable_segments
 from tuneguard.api.offload import offloaded
+from tuneguard.api.padding import GPU_PADDING, padded_length
 from tuneguard.api.quantity import amount, readable
 from tuneguard.api.records import Activity, SliceShape
 from tuneguard.api.spec import DEFAULT_MAX_LENGTH, Remedy, Spec
@@ -18,8 +19,6 @@ IN_STEP_REMEDIES = (Remedy.REDUCE_BATCH, Remedy.ACTIVATION_CHECKPOINTING)
 MEMORY_GROWTH, SHM_GROWTH = 1.5, 4
 HEADROOM = 1.1
 """Above a need that was worked out, and not measured."""
-GPU_PADDING = 128
-"""On some cards, such as the H100, TRL pads each slice to a multiple of this."""
 # /dev/shm counts towards the memory limit. This bounds it where there is none.
 MAX_SHM_BYTES = 64 * 2**30
 
@@ -39,7 +38,7 @@ def first_settings(spec: Spec) -> Settings:
     share = spec.batch_size // spec.ranks
     rows = min(spec.training.micro_batch_size or share, share)
     length = spec.training.max_length or DEFAULT_MAX_LENGTH
-    padded = math.ceil(length / GPU_PADDING) * GPU_PADDING if spec.gpu_request else length
+    padded = padded_length(length, GPU_PADDING if spec.gpu_request else 1)
     args = spec.training.args
     return Settings(
         micro_batch_size=rows,

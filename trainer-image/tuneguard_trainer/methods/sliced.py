@@ -16,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from transformers import Trainer
 from transformers.trainer_utils import EvalLoopOutput
 
+from tuneguard.api.padding import padded_length
 from tuneguard.api.records import Activity, SliceShape
 from tuneguard_trainer.data.rows import Rows
 from tuneguard_trainer.data.schedule import Schedule
@@ -61,7 +62,7 @@ class SlicedSteps(Trainer):
     def padded(self, lengths: Sequence[int]) -> list[int]:
         """The lengths to which the collator pads these rows, each on its own. TRL has settled "auto" by now."""
         multiple = getattr(self.args, "pad_to_multiple_of", None) or 1
-        return [math.ceil(max(length, 2) / multiple) * multiple for length in lengths]
+        return [padded_length(max(length, 2), multiple) for length in lengths]
 
     def items(self, row: Row, metric: str = "loss") -> int:
         """How much the row counts in the mean of the loss, or of another metric."""

@@ -23,7 +23,7 @@ class HostNeed(NamedTuple):
     phase: HostPhase
 
 
-def _ways(spec: Spec) -> int:
+def shard_count(spec: Spec) -> int:
     """Into how many shards the state is cut."""
     if spec.distributed.strategy == "ddp":
         return 1
@@ -31,7 +31,7 @@ def _ways(spec: Spec) -> int:
 
 
 def _in_pod(spec: Spec, size: int) -> int:
-    return size * spec.ranks_per_node // _ways(spec)
+    return size * spec.ranks_per_node // shard_count(spec)
 
 
 def offload_bytes(spec: Spec, sizes: Sizes, offload: bool) -> int:

@@ -3,8 +3,7 @@
 from pathlib import Path
 
 from tuneguard.api.plan import Storage
-from tuneguard.api.quantity import amount
-from tuneguard.api.spec import Spec
+from tuneguard.recovery.remedies import first_settings, memory_limit
 from tuneguard_trainer.needs import host, storage
 from tuneguard_trainer.needs.host import HostNeed
 from tuneguard_trainer.plan.estimate import Estimator
@@ -24,13 +23,9 @@ def least_memory_limit(job: Estimator, peak: int) -> int:
     return host_need(job, peak).size + job.spec.ranks_per_node * process
 
 
-def memory_limit(spec: Spec) -> int | None:
-    return amount(spec.resources.limits.get("memory", 0)) or None
-
-
 def fits_host(job: Estimator, peak: int) -> bool | None:
-    limit = memory_limit(job.spec)
-    return None if limit is None else least_memory_limit(job, peak) <= limit
+    limit = memory_limit(job.spec, first_settings(job.spec))
+    return least_memory_limit(job, peak) <= limit if limit else None
 
 
 def download_bytes(job: Estimator) -> int:

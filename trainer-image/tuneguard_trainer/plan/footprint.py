@@ -11,10 +11,10 @@ from tuneguard.api.base import BadInput
 from tuneguard.api.offload import offloaded
 from tuneguard.api.plan import Parts
 from tuneguard.api.spec import Spec
+from tuneguard_trainer.needs.host import shard_count
+from tuneguard_trainer.needs.sizes import FLOAT32
 from tuneguard_trainer.plan.trace import Moment, Tracer, Update, Weight
 from tuneguard_trainer.strategies import deepspeed_config
-
-_FLOAT32 = 4
 
 
 class Footprint:
@@ -65,7 +65,7 @@ class Fsdp(Footprint):
 
     def __init__(self, spec: Spec, tracer: Tracer) -> None:
         super().__init__(spec, tracer)
-        self.ways = spec.ranks_per_node if spec.distributed.sharding == "hybrid" else spec.ranks
+        self.ways = shard_count(spec)
         shards = [self._shard(each) for each in tracer.weights]
         self.weights = sum(each.size for each in shards)
         self.gradients = sum(each.size for each in shards if each.trained)
@@ -126,7 +126,7 @@ class Zero(Footprint):
         self.gradients = self.share * self.width
         self.group = min(self.share, self._option("sub_group_size", 1e9)) if self.third_stage else self.share
         update = self._update([Weight((self.group,), self.group, torch.float32, True, None)])
-        self.state, self.scratch = self.share * _FLOAT32 + update.state * self.share // self.group, update.scratch
+        self.state, self.scratch = self.share * FLOAT32 + update.state * self.share // self.group, update.scratch
         overlapping = self._options.get("overlap_comm") and not self.third_stage
         self.bucket = self._option("reduce_bucket_size", tracer.hidden_size**2) * self.width * (2 if overlapping else 1)
         if "optimizer" in self.offloaded:
@@ -179,9 +179,9 @@ class Zero(Footprint):
         return gathered
 
     def at_update(self) -> Parts:
-        wide = self.group * _FLOAT32
+        wide = self.group * FLOAT32
         # The gradients are joined, and then widened.
-        widening = self.gradients + self.group * self.width + (wide if self.width < _FLOAT32 else 0)
+        widening = self.gradients + self.group * self.width + (wide if self.width < FLOAT32 else 0)
         gradients, scratch = max((widening, 0), (self.gradients + wide, self.scratch), key=sum)
         return Parts(
             weights=self.weights,

@@ -13,8 +13,9 @@ from tokenizers.models import WordLevel
 from transformers import PreTrainedTokenizerFast
 from transformers.initialization import no_init_weights
 
+from tuneguard.api.padding import GPU_PADDING
 from tuneguard.api.spec import Distributed, Spec
-from tuneguard.recovery.remedies import GPU_PADDING, first_settings
+from tuneguard.recovery.remedies import first_settings
 from tuneguard_trainer.config import build_config
 from tuneguard_trainer.data.schedule import Schedule
 from tuneguard_trainer.errors import blaming

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tuneguard.api.base import BadInput
+from tuneguard.api.padding import padded_length
 from tuneguard.api.spec import Spec
 from tuneguard.recovery.remedies import first_settings
 from tuneguard_trainer.config import user_args
@@ -96,9 +97,9 @@ def find_workload(spec: Spec, base: BaseModel, inputs: Path, cache: Path, on_gpu
     settings = first_settings(spec)
     length = settings.max_length if spec.training.max_length else min(settings.max_length, base.context or math.inf)
     assumed = RowMaker(spec.method, base.config, int(length), int(length), ["0", "1"])
-    args = user_args(spec, recipe_for(spec, base))
-    multiple = planned_padding(spec, recipe_for(spec, base), on_gpu)
-    padded = math.ceil(length / multiple) * multiple
+    recipe = recipe_for(spec, base)
+    args = user_args(spec, recipe)
+    padded = padded_length(assumed.length, planned_padding(spec, recipe, on_gpu))
     rows = max(min(settings.micro_batch_size, settings.token_budget // padded), 1)
     evaluates = spec.dataset.eval is not None and args.get("eval_strategy") != "no"
     obstacle = _obstacle("dataset.train", spec.dataset.train, inputs)

@@ -44,8 +44,6 @@ class PreflightCallback(TrainerCallback):
 
     def __init__(self, preflight: Preflight, trainer: Any) -> None:
         self._preflight, self._trainer = preflight, trainer
-        preflight.announce(sizes(trainer))
-        trainer.add_callback(preflight)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._preflight.before_training(sizes(self._trainer))

@@ -111,7 +111,10 @@ def _train(trainer: Any, launch: Launch, reporter: Reporter, options: dict[str, 
     steps.install()
     progress = ProgressCallback(steps, safeguards.divergence, ranks, reporter)
     trainer.add_callback(progress)
-    trainer.add_callback(PreflightCallback(Preflight(launch, ranks, reporter), trainer))
+    preflight = Preflight(launch, ranks, reporter)
+    preflight.announce(trainers.sizes(trainer))
+    trainer.add_callback(preflight)
+    trainer.add_callback(PreflightCallback(preflight, trainer))
     saves = ScriptCheckpoints(launch, store, origin, ranks, reporter, safeguards.divergence)
     for name, value in _OWNED_ARGS.items():
         setattr(trainer.args, name, value)
