@@ -11,7 +11,7 @@ from benchmarks.hand_tuning.processes import FINISHED, Broken, Outcome, PlainRun
 from benchmarks.hand_tuning.workload import Workload
 from safetensors.torch import load_file
 
-from tuneguard_trainer.engine.slicing import slice_overhead
+from tuneguard_trainer.engine.slicing.costs import TimeCost
 
 TUNEGUARD, HAND_TUNED = "(a) Tuneguard, no tuning", "(b) TRL, fastest fixed micro-batch"
 RESTARTED = "(e) TRL, restarted unchanged"
@@ -55,7 +55,7 @@ def race(workload: Workload, scratch: Path, on_gpu: bool, restarts: int, rivals:
         fitting, search = _probe(workload, scratch, pool)
         untrained = start.result()
         pool.shutdown(cancel_futures=True)
-    search |= _time_widths(workload, scratch, fitting, slice_overhead(on_gpu, sharded=False), tries)
+    search |= _time_widths(workload, scratch, fitting, TimeCost.on(on_gpu).overhead, tries)
     finished = [width for width, outcome in search.items() if outcome.ending == FINISHED]
     if not finished:
         raise Broken(f"One row of {workload.longest:,} tokens does not fit {workload.memory_limit}. Raise the limit.")

@@ -11,7 +11,7 @@ from tuneguard.api.job import FineTuneJob
 from tuneguard.api.records import Launch
 from tuneguard.api.script_environment import rank_variables
 from tuneguard.api.status import Attempt
-from tuneguard.recovery.remedies import first_settings
+from tuneguard.recovery.start import first_settings
 from tuneguard_trainer.data.tokens import Tokens
 from tuneguard_trainer.launcher.environment import rank_environment
 

@@ -11,7 +11,7 @@ from tuneguard.api.records import Activity, Launch
 from tuneguard.api.script_environment import rank_variables
 from tuneguard.api.status import Attempt, Status
 from tuneguard.guard.mailbox import Mailbox
-from tuneguard.recovery.remedies import first_settings
+from tuneguard.recovery.start import first_settings
 from tuneguard_trainer.models.loading import load_model
 from tuneguard_trainer.runtime.heartbeat import Reporter
 from tuneguard_trainer.worker import job as trainer

@@ -21,6 +21,7 @@ if CPUOffloadPolicy in kinds or any(kind.__name__.startswith("DeepSpeedZeroOfflo
 
 _CODE = """
 import json
+import multiprocessing
 import os
 import signal
 import time
@@ -31,16 +32,19 @@ from transformers import LlamaForCausalLM
 ATTEMPT = json.loads(os.environ["TUNEGUARD_LAUNCH"])["job"]["status"]["attempts"][-1]
 FIRST = ATTEMPT["number"] == 1
 KEPT = []
+# A fault stands for what no plan foresees.
+IN_TRACE = multiprocessing.parent_process() is not None
 
 
 def fault(module, args):
-    if args[0].shape[1] >= {length}:
+    if args[0].shape[1] >= {length} and not IN_TRACE:
 {statement}
 
 
 class Faulty(LlamaForCausalLM):
     def __init__(self, config):
         super().__init__(config)
+        if not IN_TRACE:
 {on_load}
         self.model.embed_tokens.register_forward_pre_hook(fault)
 """
@@ -49,7 +53,8 @@ class Faulty(LlamaForCausalLM):
 def faulty_model(source, folder, statement, on_load=""):
     """A copy of `source` that runs `statement` when it meets a long row."""
     shutil.copytree(source, folder)
-    statement, on_load = (textwrap.indent(textwrap.dedent(code), " " * 8) for code in (statement, on_load))
+    statement = textwrap.indent(textwrap.dedent(statement), " " * 8)
+    on_load = textwrap.indent(textwrap.dedent(on_load or "pass"), " " * 12)
     (folder / "faulty.py").write_text(_CODE.format(length=TRIGGER_LENGTH, statement=statement, on_load=on_load))
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"auto_map": {"AutoModelForCausalLM": "faulty.Faulty"}}))

@@ -19,7 +19,7 @@ from support.methods import method_rows
 from support.reference import assert_same_training, evaluated, plain_trl, read_result
 from tuneguard.api.base import BadInput
 from tuneguard.api.validation import parse_job
-from tuneguard.recovery.remedies import first_settings
+from tuneguard.recovery.start import first_settings
 from tuneguard_trainer.builder.recipe import method_named
 from tuneguard_trainer.checks.options import _choices
 from tuneguard_trainer.checks.validation import survey

@@ -267,14 +267,13 @@ spec:
                     maximum: 1000000000
                     minimum: 1
                     type: integer
-                    description: 'The most rows in one slice, which is a micro-batch of a step. Default: a rank''s whole share
-                      of the step.'
+                    description: 'The most rows in one slice, which is a micro-batch of a step. Default: no limit but tokenBudget.'
                   tokenBudget:
                     maximum: 1000000000
                     minimum: 1
                     type: integer
-                    description: 'The most tokens in one slice, padding included. A longer row runs alone. Default: only microBatchSize
-                      and maxLength bound a slice.'
+                    description: 'The most tokens in one slice, padding included. A longer row runs alone. Default: as many
+                      as fit in memory, which `tuneguard plan` shows.'
                   maxLength:
                     maximum: 100000000
                     minimum: 2
@@ -948,6 +947,12 @@ spec:
               evalLoss:
                 type: number
                 description: The loss for each trained token in the last evaluation.
+              tokens:
+                description: The tokens trained on so far, over all ranks and without padding.
+                type: integer
+              paddedTokens:
+                description: The same, with the padding that ran beside them.
+                type: integer
               stepsLost:
                 description: Finished steps that had to be run again.
                 type: integer
@@ -998,7 +1003,8 @@ spec:
                           description: 'For a script: the most rows in one slice of an evaluation, once that has run out of
                             memory.'
                         tokenBudget:
-                          description: The most padded tokens in one slice. A longer row runs alone.
+                          description: The most tokens in one slice, with any padding. A longer row runs alone. It follows
+                            the memory that the trainer finds, unless the spec sets it.
                           type: integer
                         evalTokenBudget:
                           type: integer
@@ -1011,8 +1017,12 @@ spec:
                           type: boolean
                         activationCheckpointing:
                           type: boolean
-                          description: 'Whether activations are recomputed in the backward pass. Absent: as the script has
-                            it.'
+                          description: 'Whether activations may be recomputed in the backward pass. Absent: as the script
+                            has it.'
+                        recomputeAbove:
+                          type: integer
+                          description: 'Only a slice of more tokens than this recomputes its activations. Absent: all slices
+                            do, or none.'
                         memoryLimit:
                           maxLength: 32
                           minimum: 0
@@ -1044,7 +1054,8 @@ spec:
                           type: array
                           description: Nodes whose GPU failed or was held by others. The pods prefer any other.
                       type: object
-                      description: What the attempt runs with. They follow its recoveries.
+                      description: What the attempt runs with. They follow its recoveries, and the size that it gives its
+                        slices.
                     recoveries:
                       description: The times that it ran out of memory and went on, with no relaunch and no step lost.
                       items:

@@ -22,3 +22,8 @@ def expandable_segments(environment: Mapping[str, str]) -> dict[str, str]:
     others = [option for option in _options(environment) if not option.startswith("expandable_segments:")]
     names = [VARIABLE, _NEWER_VARIABLE] if _NEWER_VARIABLE in environment else [VARIABLE]
     return dict.fromkeys(names, ",".join([*others, _EXPANDABLE]))
+
+
+def chooses_segments(environment: Mapping[str, str]) -> bool:
+    """Whether the user has decided for or against expandable segments, or chosen an allocator that has none."""
+    return any(option.startswith(("expandable_segments:", "backend:")) for option in _options(environment))

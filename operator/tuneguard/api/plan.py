@@ -4,6 +4,7 @@ from typing import Literal
 
 from tuneguard.api.base import Record
 from tuneguard.api.quantity import readable
+from tuneguard.api.records import SliceShape
 
 Device = Literal["gpu", "cpu"]
 HostPhase = Literal["load", "train", "offload", "save", "export", "merge"]
@@ -32,9 +33,7 @@ class Parts(Record):
         return self.weights + self.gradients + self.optimizer + self.activations + self.buffers
 
 
-class SlicePeak(Record):
-    rows: int
-    length: int
+class SlicePeak(SliceShape):
     peak_bytes: int
 
 
@@ -96,12 +95,18 @@ class Plan(Record):
     parameters: int
     trained_parameters: int
     peak_bytes: int
-    """Tensors, for the data's worst slice, with the job as it is specified."""
+    """Tensors, for the data's worst slice, with the job as it is specified and its slices sized to the memory."""
     peak_in: Literal["train", "eval", "optimizer"]
     parts: Parts
     all_gradient_bytes: int | None = None
     """At the end of a backward pass. The peak may come while only some of them exist."""
     worst_slice: SlicePeak
+    flat: bool = False
+    """Rows are taken to lie end to end. The job tests that on the real weights, and pads them if it must."""
+    token_budget: int | None = None
+    """What the job starts with in this much memory. Absent, like the next, if the memory is not known."""
+    recompute_above: int | None = None
+    """Only a slice of more tokens recomputes its activations. Absent if the spec decides that for all slices."""
     host_bytes: int | None = None
     """The most tensors in the host memory of one pod."""
     host_peak_in: HostPhase | None = None

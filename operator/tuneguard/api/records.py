@@ -67,12 +67,19 @@ class Activity(StrEnum):
 class SliceShape(Record):
     rows: int = Field(ge=1, le=10**9)
     length: int = Field(ge=1, le=10**9)
+    """Of the longest row."""
+    flat_tokens: int | None = Field(default=None, ge=1, le=10**18)
+    """Set when rows of different lengths lie end to end."""
+    recomputes: bool | None = None
+    """Whether it checkpoints its activations. Absent unless the job chooses that for each slice."""
 
     @property
     def tokens(self) -> int:
-        return self.rows * self.length
+        return self.flat_tokens or self.rows * self.length
 
     def __str__(self) -> str:
+        if self.flat_tokens:
+            return f"{self.flat_tokens:,} tokens in {self.rows:,} {'row' if self.rows == 1 else 'rows'}"
         return f"{self.rows:,} x {self.length:,} tokens"
 
 
@@ -88,6 +95,16 @@ class Memory(Record):
     device_total: int | None = None
 
 
+class Card(Record):
+    """What NVML says of a rank's GPU. A figure is absent where the card does not keep it."""
+
+    utilization: float | None = None
+    corrected_errors: Size | None = None
+    uncorrected_errors: Size | None = None
+    xid_errors: Size | None = None
+    last_xid: Size | None = None
+
+
 class Progress(Record):
     step: Steps
     total_steps: Steps
@@ -95,10 +112,12 @@ class Progress(Record):
     committed_step: Steps
     committed_seconds: float = 0
     """How much of this attempt's training time its checkpoints hold."""
-    tokens: int = 0
+    tokens: Size = 0
     """Tokens trained on up to `step`, over all ranks and without padding."""
-    padded_tokens: int = 0
-    """The padded tokens of those steps' slices, as the token budget counts them."""
+    padded_tokens: Size = 0
+    """The same, with the padding and the fillers that ran beside them."""
+    waiting_seconds: float | None = None
+    """For how long in this attempt the mean rank has waited for the others. Absent for a script."""
     loss: float | None = None
     zero_loss_steps: Steps = 0
     """Steps in a row, up to `step`, whose loss was 0."""
@@ -181,10 +200,11 @@ class Heartbeat(Record):
     largest_slice: SliceShape | None = None
     """The largest training slice that has run to its end."""
     memory: Memory | None = None
+    card: Card | None = None
     progress: Progress | None = None
     recoveries: list[InStepRecovery] = Field(default=[], max_length=MAX_RECOVERIES, exclude_if=lambda it: not it)
     settings: Settings | None = None
-    """What those recoveries have made of the attempt's settings."""
+    """The attempt's settings, as the trainer has sized its slices and as those recoveries have left them."""
     summary: str | None = None
     """What the job trains, in a sentence."""
     warnings: list[str] = Field(default=[], max_length=MAX_WARNINGS, exclude_if=lambda it: not it)

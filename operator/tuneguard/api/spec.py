@@ -81,10 +81,10 @@ class Training(Section):
     batch_size: Count | None = None
     """Rows in one optimizer step, over all ranks. No remedy changes it. Default: 8 for each rank."""
     micro_batch_size: Count | None = None
-    """The most rows in one slice, which is a micro-batch of a step. Default: a rank's whole share of the step."""
+    """The most rows in one slice, which is a micro-batch of a step. Default: no limit but tokenBudget."""
     token_budget: Count | None = None
-    """The most tokens in one slice, padding included. A longer row runs alone. Default: only microBatchSize and
-    maxLength bound a slice."""
+    """The most tokens in one slice, padding included. A longer row runs alone. Default: as many as fit in
+    memory, which `tuneguard plan` shows."""
     max_length: Length | None = None
     """The most tokens in one row. Default: 2048, or the model's context if that is shorter."""
     epochs: float = Field(default=1, gt=0)

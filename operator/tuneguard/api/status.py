@@ -62,7 +62,8 @@ class Settings(Record):
     eval_micro_batch_size: int | None = None
     """For a script: the most rows in one slice of an evaluation, once that has run out of memory."""
     token_budget: Limit = 0
-    """The most padded tokens in one slice. A longer row runs alone."""
+    """The most tokens in one slice, with any padding. A longer row runs alone. It follows the memory that the trainer
+    finds, unless the spec sets it."""
     eval_token_budget: int | None = None
     """A lower budget for evaluation, once that has run out of memory."""
     max_length: Limit = 0
@@ -70,7 +71,9 @@ class Settings(Record):
     expandable_segments: bool = False
     """Whether the CUDA allocator uses expandable segments."""
     activation_checkpointing: bool | None = None
-    """Whether activations are recomputed in the backward pass. Absent: as the script has it."""
+    """Whether activations may be recomputed in the backward pass. Absent: as the script has it."""
+    recompute_above: int | None = None
+    """Only a slice of more tokens than this recomputes its activations. Absent: all slices do, or none."""
     memory_limit: Quantity | None = None
     """The trainer's memory limit, once raiseMemory has raised it."""
     offload: bool | None = None
@@ -104,7 +107,7 @@ class Attempt(Record):
     number: int
     """Attempts count from 1."""
     settings: Settings
-    """What the attempt runs with. They follow its recoveries."""
+    """What the attempt runs with. They follow its recoveries, and the size that it gives its slices."""
     recoveries: list[InStepRecovery] = Field(default=[], exclude_if=lambda it: not it)
     """The times that it ran out of memory and went on, with no relaunch and no step lost."""
     not_before: datetime | None = None
@@ -192,6 +195,10 @@ class Status(Record):
     """The loss of the last finished step."""
     eval_loss: float | None = None
     """The loss for each trained token in the last evaluation."""
+    tokens: int = 0
+    """The tokens trained on so far, over all ranks and without padding."""
+    padded_tokens: int = 0
+    """The same, with the padding that ran beside them."""
     steps_lost: int = 0
     """Finished steps that had to be run again."""
     truncated_tokens: int = 0

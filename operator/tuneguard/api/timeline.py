@@ -22,6 +22,13 @@ class StepSample(Record):
     total_steps: int
     device: Literal["cpu", "cuda"] = "cpu"
     loss: float | None = None
+    tokens: int = 0
+    """In this step, over all ranks. So too the next."""
+    padded_tokens: int = 0
+    seconds: float | None = None
+    """From the step's first slice to the end of its update."""
+    waiting_seconds: float | None = None
+    """For how much of that the mean rank waited for the others."""
     floor: int
     """In use now, between two steps."""
     peak: int

@@ -3,7 +3,7 @@
 from rich.console import Console
 
 from tuneguard.api.padding import GPU_PADDING, padded_length
-from tuneguard.api.plan import HOST_PHASES, Plan, Room, SlicePeak, Suggestion
+from tuneguard.api.plan import HOST_PHASES, Plan, Room, Suggestion
 from tuneguard.api.quantity import amount, readable, rounded_up
 from tuneguard.api.spec import Spec
 from tuneguard.cli.display import say
@@ -33,14 +33,10 @@ def show_plan(console: Console, found: Plan, spec: Spec) -> None:
         say(console, f"\nNote: {note}", "dim")
 
 
-def _shape(piece: SlicePeak) -> str:
-    return f"{piece.rows:,} x {piece.length:,} tokens"
-
-
 def _show_figures(console: Console, found: Plan) -> None:
     ranks = f"{found.ranks} {found.device.upper()}{'s' * (found.ranks > 1)}"
     say(console, f"{found.parameters:,} parameters, {found.trained_parameters:,} trained, in {found.dtype} on {ranks}")
-    moment = _MOMENTS[found.peak_in].format(_shape(found.worst_slice))
+    moment = _MOMENTS[found.peak_in].format(found.worst_slice)
     say(console, f"\nPeak on each device: {readable(found.peak_bytes)}, {moment}", "bold")
     for name, size in found.parts:
         if size or name != "buffers":
@@ -100,11 +96,13 @@ def _show_verdict(console: Console, found: Plan, room: Room) -> None:
     largest, fits = found.largest_slice, found.peak_bytes <= room.usable_bytes
     if found.fits:
         say(console, "It fits as specified.", "green")
+        say(console, _start(found))
     elif fits:
         say(console, "The device has room, but the pod has too little host memory.", "red")
     elif largest:
         say(console, "It does not fit as specified. It fits with smaller slices, which give the same result.", "yellow")
-        budget = largest.rows * padded_length(largest.length, GPU_PADDING if found.device == "gpu" else 1)
+        multiple = GPU_PADDING if found.device == "gpu" and not found.flat else 1
+        budget = largest.rows * padded_length(largest.length, multiple)
         settings = f"training.tokenBudget: {budget} or training.microBatchSize: {largest.rows}"
         say(console, f"Set {settings}, or leave it to the remedy reduceBatch.")
     else:
@@ -114,7 +112,14 @@ def _show_verdict(console: Console, found: Plan, room: Room) -> None:
         how = "as specified" if largest else "in slices of one row"
         say(console, f"Only the allocator's margin is short, so it may still run {how}.")
     if largest:
-        say(console, f"The largest slice that fits is {_shape(largest)}, at {readable(largest.peak_bytes)}.")
+        say(console, f"The largest slice that fits is {largest}, at {readable(largest.peak_bytes)}.")
+
+
+def _start(found: Plan) -> str:
+    told = f"The job starts with {'flat' if found.flat else 'padded'} slices of at most {found.token_budget:,} tokens"
+    if found.recompute_above is None:
+        return f"{told}."
+    return f"{told}. Those of up to {found.recompute_above:,} run without activation checkpointing."
 
 
 def _remarks(suggestion: Suggestion, found: Plan) -> str:

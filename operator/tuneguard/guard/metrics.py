@@ -24,6 +24,10 @@ def _memory(figure: str) -> Callable[[Guard, Heartbeat], Value]:
     return lambda _, heartbeat: getattr(heartbeat.memory, figure, None)
 
 
+def _card(figure: str) -> Callable[[Guard, Heartbeat], Value]:
+    return lambda _, heartbeat: getattr(heartbeat.card, figure, None)
+
+
 _OF_RANK: dict[str, tuple[str, Callable[[Guard, Heartbeat], Value]]] = {
     "memory_allocated_bytes": ("Memory that the rank has in use.", _memory("allocated")),
     "memory_reserved_bytes": ("Memory that the rank's allocator holds, in use or not.", _memory("reserved")),
@@ -35,7 +39,12 @@ _OF_RANK: dict[str, tuple[str, Callable[[Guard, Heartbeat], Value]]] = {
     ),
     "device_memory_used_bytes": ("Memory in use on the rank's GPU, by all processes.", _memory("device_used")),
     "device_memory_capacity_bytes": ("Memory of the rank's GPU.", _memory("device_total")),
-    "slice_tokens": ("Padded tokens in the slice that the rank is running.", lambda _, beat: slice_tokens(beat)),
+    "device_utilization_ratio": ("The share of recent time in which the GPU ran a kernel.", _card("utilization")),
+    "device_ecc_corrected_errors_total": ("Memory errors that the GPU has corrected.", _card("corrected_errors")),
+    "device_ecc_uncorrected_errors_total": ("Memory errors that it could not correct.", _card("uncorrected_errors")),
+    "device_xid_errors_total": ("Critical Xid errors of the GPU in this attempt.", _card("xid_errors")),
+    "device_last_xid": ("The number of the last of those errors.", _card("last_xid")),
+    "slice_tokens": ("Tokens in the rank's current slice, with any padding.", lambda _, beat: slice_tokens(beat)),
     "heartbeat_timestamp_seconds": ("When the rank was last heard.", lambda _, beat: beat.time),
 }
 _OF_NODE: dict[str, tuple[str, Callable[[Guard], Value]]] = {
@@ -76,6 +85,11 @@ _OF_JOB: dict[str, tuple[str, Callable[[Progress], Value]]] = {
     "loss": ("The loss of the last finished step.", lambda progress: progress.loss),
     "eval_loss": ("The loss of the last evaluation.", lambda progress: progress.eval_loss),
     "tokens_total": ("Tokens trained on so far, over all ranks.", lambda progress: progress.tokens),
+    "padded_tokens_total": ("The same, with padding and fillers.", lambda progress: progress.padded_tokens),
+    "waiting_seconds_total": (
+        "For how long in this attempt the mean rank has waited for the others.",
+        lambda progress: progress.waiting_seconds,
+    ),
     "truncated_tokens": ("Tokens cut from one pass over the data.", lambda progress: progress.truncated_tokens),
 }
 _ACTIVITY = "1 for what the rank is doing."

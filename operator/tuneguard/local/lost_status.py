@@ -4,7 +4,7 @@ from tuneguard.api.job import FineTuneJob
 from tuneguard.api.spec import Spec
 from tuneguard.api.status import Attempt, Settings, Status
 from tuneguard.recovery import ledger
-from tuneguard.recovery.remedies import first_settings
+from tuneguard.recovery.start import first_settings
 from tuneguard.storage.facts import Facts
 from tuneguard.storage.manifests import commits
 from tuneguard.storage.output import OutputFolder, read_record

@@ -15,7 +15,7 @@ from tuneguard.recovery.diagnosis import failure, root_cause
 from tuneguard.recovery.failure_policy import GiveUp, respond
 from tuneguard.recovery.lifecycle import reopen as reopen  # for those who import it from here
 from tuneguard.recovery.observation import Observation, Obstacle
-from tuneguard.recovery.remedies import first_settings
+from tuneguard.recovery.start import first_settings
 
 # A rank that lost a peer is often heard before the peer is. This is how long the peer's own verdict may take.
 ECHO_SECONDS = 20
@@ -150,6 +150,7 @@ def _hear(spec: Spec, decision: Decision, heartbeat: Heartbeat, now: datetime) -
     for each in ledger.record_recoveries(spec, status, heartbeat):
         decision.recoveries.append((each.cause, each.remedy))
         decision.notices.append(Notice(status.attempt, "Recovered", each.message, warning=True, number=each.number))
+    ledger.record_slice_sizes(spec, status, heartbeat)
     if changed := ledger.record_inexact_slices(status, heartbeat):
         decision.notices.append(Notice(status.attempt, "ResultChanged", changed, warning=True))
     if heartbeat.progress:

@@ -7,6 +7,7 @@ from tuneguard.api.spec import Remedy, Spec
 from tuneguard.api.status import Attempt, Condition, ConditionType, InStepRecovery, Phase, Settings, Status
 from tuneguard.recovery.diagnosis import one_line
 from tuneguard.recovery.remedies import IN_STEP_REMEDIES
+from tuneguard.recovery.start import chooses_recomputation, first_settings
 
 # The status travels to each pod in one variable, which Linux limits to 128 KiB.
 RECENT_ATTEMPTS, REMEDIED_ATTEMPTS, EARLIER_RECOVERIES = 10, 20, 32
@@ -42,6 +43,7 @@ def record_progress(spec: Spec, status: Status, progress: Progress) -> None:
     attempt.committed_step = max(progress.committed_step, attempt.committed_step or 0)
     attempt.parameter_share = progress.parameter_share
     status.total_steps = progress.total_steps
+    status.tokens, status.padded_tokens = progress.tokens, progress.padded_tokens
     status.truncated_tokens = progress.truncated_tokens
     if progress.loss is not None:
         status.loss = round(progress.loss, 4)
@@ -54,7 +56,7 @@ def record_progress(spec: Spec, status: Status, progress: Progress) -> None:
 
 
 def record_recoveries(spec: Spec, status: Status, heartbeat: Heartbeat) -> list[InStepRecovery]:
-    """Returns those that are new. Whatever a trainer reports, it can only make its slices smaller."""
+    """Returns those that are new. Whatever a trainer reports, a recovery can only make its slices smaller."""
     attempt = status.attempts[-1]
     known = max((each.number for each in attempt.recoveries), default=0)
     allowed = [remedy for remedy in IN_STEP_REMEDIES if spec.recovery.allows(remedy)]
@@ -71,6 +73,19 @@ def record_recoveries(spec: Spec, status: Status, heartbeat: Heartbeat) -> list[
             attempt.settings.activation_checkpointing = True
         return new
     return []
+
+
+def record_slice_sizes(spec: Spec, status: Status, heartbeat: Heartbeat) -> None:
+    """The trainer fits its slices to the memory that it finds, within what the spec allows."""
+    attempt, told = status.attempts[-1], heartbeat.settings
+    # Ranks are heard at different moments, and a word from before a recovery must not undo it.
+    numbers = [max((each.number for each in it.recoveries), default=0) for it in (heartbeat, attempt)]
+    if told is None or spec.is_script or numbers[0] != numbers[1]:
+        return
+    if told.token_budget > 0:
+        attempt.settings.token_budget = min(told.token_budget, first_settings(spec).token_budget)
+    if chooses_recomputation(spec) and told.recompute_above is not None and 0 <= told.recompute_above < 2**53:
+        attempt.settings.recompute_above = told.recompute_above
 
 
 def record_summary(status: Status, heartbeat: Heartbeat) -> str | None:

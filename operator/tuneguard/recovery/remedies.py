@@ -4,15 +4,14 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tuneguard.api.allocator import has_expandable_segments
 from tuneguard.api.offload import offloaded
-from tuneguard.api.padding import GPU_PADDING, padded_length
 from tuneguard.api.quantity import amount, readable
 from tuneguard.api.records import Activity, SliceShape
-from tuneguard.api.spec import DEFAULT_MAX_LENGTH, Remedy, Spec
+from tuneguard.api.spec import Remedy, Spec
 from tuneguard.api.status import GPU_OOM, OUT_OF_MEMORY, Cause, Settings
 from tuneguard.recovery.budget import share_to_keep
 from tuneguard.recovery.case import Case
+from tuneguard.recovery.start import expands_by_default
 
 IN_STEP_REMEDIES = (Remedy.REDUCE_BATCH, Remedy.ACTIVATION_CHECKPOINTING)
 """Those that need no relaunch."""
@@ -31,25 +30,6 @@ class Treatment:
     """Ends the sentence "Resuming from step 150 ..."."""
 
 
-def first_settings(spec: Spec) -> Settings:
-    offload = spec.distributed.offload or None
-    if spec.is_script:
-        return Settings(expandable_segments=has_expandable_segments(spec.plain_env), offload=offload)
-    share = spec.batch_size // spec.ranks
-    rows = min(spec.training.micro_batch_size or share, share)
-    length = spec.training.max_length or DEFAULT_MAX_LENGTH
-    padded = padded_length(length, GPU_PADDING if spec.gpu_request else 1)
-    args = {name: value for name, value in spec.training.args.items() if value is not None}
-    return Settings(
-        micro_batch_size=rows,
-        token_budget=spec.training.token_budget or rows * padded,
-        offload=offload,
-        max_length=length,
-        expandable_segments=has_expandable_segments(spec.plain_env),
-        activation_checkpointing=bool(args.get("activation_checkpointing", args.get("gradient_checkpointing", True))),
-    )
-
-
 def memory_limit(spec: Spec, settings: Settings) -> int | None:
     """The trainer's memory limit in bytes: the spec's, or the one that raiseMemory set if that is higher."""
     asked = spec.resources.limits.get("memory")
@@ -62,7 +42,7 @@ def _changed(case: Case, remedy: Remedy, phrase: str, **changes: object) -> Trea
 
 def _expandable_segments(case: Case) -> Treatment | None:
     remedy = Remedy.EXPANDABLE_SEGMENTS
-    withdrawn = any(attempt.remedy is remedy for attempt in case.attempts)
+    withdrawn = any(attempt.remedy is remedy or attempt.settings.expandable_segments for attempt in case.attempts)
     if case.verdict.cause not in GPU_OOM or case.settings.expandable_segments or withdrawn:
         return None
     return _changed(case, remedy, "with expandable segments", expandable_segments=True)
@@ -101,6 +81,10 @@ def eval_token_budget(settings: Settings) -> int:
 
 
 def _activation_checkpointing(case: Case) -> Treatment | None:
+    if case.slice and case.slice.recomputes is False:
+        most = int(case.slice.tokens * share_to_keep(case, case.slice))
+        phrase = f"with activation checkpointing in slices of more than {most:,} tokens"
+        return _changed(case, Remedy.ACTIVATION_CHECKPOINTING, phrase, recompute_above=most)
     if case.settings.activation_checkpointing:
         return None
     if case.spec.is_script and not (case.script and case.script.can_checkpoint_activations):
@@ -256,10 +240,12 @@ def choose(case: Case) -> Treatment | None:
 
 def broken_by_expandable_segments(case: Case) -> bool:
     """CUDA IPC and some MIG and vGPU set-ups reject expandable segments: the attempt dies before any slice has run."""
-    heartbeat = case.verdict.heartbeat
+    heartbeat, earlier = case.verdict.heartbeat, case.attempts[:-1]
+    just_applied = [attempt.remedy for attempt in earlier[-1:]] == [Remedy.EXPANDABLE_SEGMENTS]
+    untried = expands_by_default(case.spec) and not any(attempt.reached_step for attempt in earlier)
     return (
         case.verdict.cause is Cause.UNKNOWN
         and case.settings.expandable_segments
-        and [attempt.remedy for attempt in case.attempts[-2:-1]] == [Remedy.EXPANDABLE_SEGMENTS]
+        and (just_applied or (untried and "cuda" in case.verdict.detail.lower()))
         and (heartbeat is None or heartbeat.largest_slice is None)
     )

@@ -36,14 +36,15 @@ class Recipe:
     @cached_property
     def args(self) -> dict[str, Any]:
         """training.args, less misspelt ones. A null stands for the default, since kubectl drops it."""
-        known = self.options.keys() - {"gradient_checkpointing"}  # the older name, whose value is in the settings
+        # The first is an older name, whose value is in the settings. The second is Tuneguard's to carry out.
+        known = self.options.keys() - {"gradient_checkpointing", "padding_free"}
         given = {name: value for name, value in self.spec.training.args.items() if name in known and value is not None}
         # YAML reads an unquoted `no` as false.
         return {name: "no" if value is False and name.endswith("_strategy") else value for name, value in given.items()}
 
     def misspelt_args(self) -> Iterator[str]:
         for name in self.spec.training.args:
-            if name not in self.options:
+            if name not in self.options and not (name == "padding_free" and self.method.flat):
                 hint = did_you_mean(name, self.options)
                 yield f"training.args.{name} is not an option of {self.method.config.__name__}{hint}"
 

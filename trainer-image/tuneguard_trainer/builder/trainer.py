@@ -1,5 +1,6 @@
 """Builds a built-in method's trainer, and its config."""
 
+import math
 from pathlib import Path
 
 import torch
@@ -10,8 +11,10 @@ from tuneguard.api.base import BadInput
 from tuneguard.api.status import Settings
 from tuneguard_trainer.builder.recipe import Recipe
 from tuneguard_trainer.compat import sharding
+from tuneguard_trainer.compat.models import leave_casting_to_autocast
 from tuneguard_trainer.compat.trainers import score_only_trained_tokens
 from tuneguard_trainer.data.schedule import Schedule
+from tuneguard_trainer.engine.slicing.costs import TimeCost
 from tuneguard_trainer.engine.trainer import SlicedTrainer
 from tuneguard_trainer.models.loading import keep_master_weights
 from tuneguard_trainer.models.strategies import strategy_args
@@ -53,8 +56,9 @@ def build_config(
 
 
 def build_trainer(
-    recipe: Recipe, config: TrainingArguments, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase
+    recipe: Recipe, config: TrainingArguments, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, on_gpu: bool
 ) -> SlicedTrainer:
+    """Its slices are padded, until the model is known to take flat ones."""
     spec = recipe.spec
     rows = Dataset.from_dict({"input_ids": [[0]], "labels": [[0]]})  # the libraries want some, and never train on them
     with as_bad_input("The trainer refuses the job", ValueError, ImportError):
@@ -65,4 +69,9 @@ def build_trainer(
     score_only_trained_tokens()
     if config.fp16 and config.use_cpu and not spec.zero_stage:  # DeepSpeed casts the weights in place of each operation
         sharding.allow_float16_on_cpu(trainer.accelerator)
+    if trainer.accelerator.native_amp and not spec.zero_stage:
+        leave_casting_to_autocast(model)
+    hidden_size = getattr(model.config.get_text_config(), "hidden_size", math.inf)
+    trainer.time_cost = TimeCost.on(on_gpu, spec.distributed.strategy != "ddp" and spec.ranks > 1, hidden_size)
+    trainer.layout = trainer.padded_layout
     return trainer

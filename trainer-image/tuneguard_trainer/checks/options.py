@@ -46,6 +46,8 @@ def option_faults(recipe: Recipe) -> Iterator[str]:
     args |= {name: _from_json(value) for name, value in args.items() if name.endswith("_kwargs")}
     yield from optimization_faults(args, recipe.learning_rate)
     yield from _checkpointing_faults(args)
+    if (flat := spec.training.args.get("padding_free")) is not None and (fault := _wrong_value(flat, bool)):
+        yield f"training.args.padding_free {fault}"
     newer, older = (spec.training.args.get(name) for name in ("activation_checkpointing", "gradient_checkpointing"))
     if older is not None and (fault := _wrong_value(older, bool)):
         yield f"training.args.gradient_checkpointing {fault}"

@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerBase
 
 from tuneguard.api.base import BadInput, Record
 from tuneguard.api.spec import Spec
-from tuneguard.recovery.remedies import first_settings
+from tuneguard.recovery.start import first_settings
 from tuneguard_trainer.builder.data import load_data
 from tuneguard_trainer.builder.recipe import Recipe, recipe_for
 from tuneguard_trainer.checks.job import examine, summary

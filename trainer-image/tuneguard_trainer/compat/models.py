@@ -1,10 +1,13 @@
 """The internals of transformers' models, of peft's adapters and of bitsandbytes' layers."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
 import torch
 from peft import LoraConfig
+from peft.tuners.lora import LoraLayer
 from peft.tuners.tuners_utils import _maybe_include_all_linear_layers
 from transformers import PreTrainedModel
 from transformers.quantizers import AutoHfQuantizer
@@ -60,3 +63,23 @@ def layers(model: PreTrainedModel) -> list[torch.nn.Module]:
     found = [module for module in model.modules() if type(module).__name__ in names]
     nested = {inner for module in found for inner in module.modules() if inner is not module}
     return [module for module in found if module not in nested]
+
+
+@contextmanager
+def keeping_activations(model: torch.nn.Module) -> Iterator[None]:
+    """Turns activation checkpointing off for a while. transformers' own switch would leave a hook behind each time."""
+    switched = [module for module in model.modules() if vars(module).get("gradient_checkpointing")]
+    for module in switched:
+        vars(module)["gradient_checkpointing"] = False
+    try:
+        yield
+    finally:
+        for module in switched:
+            vars(module)["gradient_checkpointing"] = True
+
+
+def leave_casting_to_autocast(model: torch.nn.Module) -> None:
+    """peft widens each layer's input for a float32 adapter, and autocast then narrows it again and keeps that copy."""
+    for module in model.modules():
+        if isinstance(module, LoraLayer) and not any(module.use_dora.values()):
+            module.cast_input_dtype_enabled = False

@@ -19,6 +19,17 @@ def set_sync_gradients(accelerator: Accelerator, is_last_slice: bool) -> None:
     accelerator.gradient_state._set_sync_gradients(is_last_slice)
 
 
+def forget_failed_pass(model: torch.nn.Module) -> None:
+    """FSDP would take its next forward pass for the rest of one that raised."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            state: Any = module._get_fsdp_state()
+            state._training_state, state._state_ctx.iter_forward_root = TrainingState.IDLE, None
+            state._modules_to_run_forward.clear()
+            if state._fsdp_param_group:
+                state._fsdp_param_group._training_state = TrainingState.IDLE
+
+
 def allow_fsdp_on_cpu() -> None:
     """accelerate shards only on GPUs, and otherwise runs DDP in silence. Call it after the config is built."""
     PartialState._shared_state["distributed_type"] = DistributedType.MULTI_GPU

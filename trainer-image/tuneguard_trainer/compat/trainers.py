@@ -133,6 +133,14 @@ class TokenizedRows(Trainer):
     def _prepare_dataset(self, dataset: object, *_: object) -> object:
         return dataset
 
+    def model_is_wrapped(self) -> None:
+        """Called when the model is wrapped or sharded, before the first step."""
+
+    def _prepare_for_training(self, *args: Any, **options: Any) -> Any:
+        prepared = super()._prepare_for_training(*args, **options)
+        self.model_is_wrapped()
+        return prepared
+
 
 class PreferenceInternals(Trainer):
     """Goes before DPOTrainer or KTOTrainer, whose reference model is then never loaded."""

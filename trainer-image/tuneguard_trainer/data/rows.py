@@ -47,9 +47,13 @@ class Rows:
 
     @property
     def truncated_tokens(self) -> int:
+        return self.tokens - sum(int(each.sum(dtype=np.int64)) for each in self.cut_lengths)
+
+    @property
+    def cut_lengths(self) -> list[NDArray[np.int32]]:
+        """Of the rows' first sequences and of their second, as they are cut."""
         start = window_start(self.column("answer_start"), self.lengths, self.max_length, self._keep_ends)
-        wholes = self.column("length"), self.column("second_length")
-        return sum(int((whole - np.clip(whole - start, 0, self.max_length)).sum(dtype=np.int64)) for whole in wholes)
+        return [np.clip(self.column(name) - start, 0, self.max_length) for name in ("length", "second_length")]
 
     @property
     def answer_lengths(self) -> Any:
@@ -64,9 +68,6 @@ class Rows:
         """Sorted, and as numbers if they all are, so that classes 0, 1, 2 keep their ids."""
         names: list[str] = self.dataset.data.column("class").unique().drop_null().to_pylist()
         return sorted(names, key=int) if all(name.isdecimal() for name in names) else sorted(names)
-
-    def padded_lengths(self, multiple: int) -> NDArray[np.int32]:
-        return np.asarray(-(-np.clip(self.lengths, 2, self.max_length) // multiple) * multiple)
 
     def take(self, numbers: list[int]) -> list[Row]:
         found = self.dataset[numbers]

@@ -9,6 +9,7 @@ from tuneguard.api.records import Activity, Launch, Progress
 from tuneguard.api.spec import Spec
 from tuneguard.storage.output import OutputFolder
 from tuneguard_trainer.checkpoints.store import Checkpoint, CheckpointStore
+from tuneguard_trainer.runtime.card import CardWatch, nvml_handle
 from tuneguard_trainer.runtime.device_memory import DeviceMemory, device_memory
 from tuneguard_trainer.runtime.heartbeat import Reporter
 from tuneguard_trainer.runtime.ranks import Ranks
@@ -31,6 +32,8 @@ class Context:
         ranks = Ranks(spec, device, bool(launch.attempt.settings.offload))
         memory = device_memory(ranks.device, spec.device_memory_limit)
         reporter.runs_on(ranks.on_gpu, ranks.has_bf16, memory.measure)
+        if ranks.on_gpu and (card := nvml_handle(ranks.device)):
+            reporter.follows_card(CardWatch(card).read)
         reporter.begin(Activity.LOAD)
         ranks.require_one_volume(output.work)
         store = CheckpointStore(output, launch.job, ranks)
@@ -44,6 +47,7 @@ class Context:
         """`known` has those fields of Progress that do not come from the checkpoint."""
         saved = self.resumed and self.resumed.manifest
         step, tokens, padded = (saved.step, saved.tokens, saved.padded_tokens) if saved else (0, 0, 0)
+        padded = max(padded, tokens)  # 0.2.0 counted one side of a pair, and nothing for a script
         start = Progress(
             step=step, total_steps=0, resumed_from_step=step, committed_step=step, tokens=tokens, padded_tokens=padded
         )

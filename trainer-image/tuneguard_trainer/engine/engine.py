@@ -35,7 +35,11 @@ class StepTotals(NamedTuple):
 
     loss: float
     tokens: int
-    padded_tokens: int = 0
+    padded_tokens: int
+    waiting_seconds: float | None = None
+    """For how long the mean rank waited for the others."""
+    began: float | None = None
+    """By this rank's monotonic clock."""
 
 
 class Engine(TrainerCallback):
@@ -44,10 +48,10 @@ class Engine(TrainerCallback):
     def __init__(self, trainer: Trainer, context: Context, origin: Origin, preflight: Preflight) -> None:
         self.context, self.origin = context, origin
         self.retrier, self.stop = Retrier(trainer, context), StopRequests(context.ranks)
-        self._trainer, self._preflight, self._meter = trainer, preflight, StepMeter(context)
+        self._trainer, self._preflight, self.meter = trainer, preflight, StepMeter(context)
         self._divergence = DivergenceWatch(loss_may_be_nan=context.spec.is_script)
         self._saver = Saver(trainer, context, origin, self._divergence)
-        self.loop = SliceLoop(trainer, context.reporter, self.stop, self._meter)
+        self.loop = SliceLoop(trainer, context.reporter, self.stop, self.meter)
 
     def train(self, step_totals: Callable[[], StepTotals], **options: object) -> TrainOutput:
         trainer, context, self._step_totals = self._trainer, self.context, step_totals
@@ -92,7 +96,7 @@ class Engine(TrainerCallback):
         self.context.reporter.holds(parameter_share(self.context.spec, model))
         internals.before_each_update(optimizer, self._update_begins)
         self.context.memory.training_begins()
-        self._meter.start()
+        self.meter.start()
         self.stop.listen()
         self._saver.start_clock()
 
@@ -102,11 +106,11 @@ class Engine(TrainerCallback):
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         """In this order, a step that has diverged is neither counted nor saved."""
-        loss, tokens, padded_tokens = self._step_totals()
+        loss, tokens, padded_tokens, waiting, began = self._step_totals()
         self._preflight.step_ended(state)
         is_finite = self._divergence.check(loss, state.global_step, state.max_steps, args.mixed_precision == "fp16")
-        self.context.reporter.step_ended(state.global_step, loss if is_finite else None, tokens, padded_tokens)
-        advice = self._meter.tell_guard()
+        self.context.reporter.step_ended(state.global_step, loss if is_finite else None, tokens, padded_tokens, waiting)
+        advice = self.meter.tell_guard(tokens, padded_tokens, waiting, began)
         self.context.reporter.leaks(advice.leak)
         if advice.restart:
             self.stop.ask(Cause.MEMORY_LEAK, str(advice.leak))

@@ -4,16 +4,19 @@ The library's trainer gives the mean loss of a slice. Weighted by the slice's sh
 tokens, or its rows), those means add up to the mean over the whole step.
 """
 
+import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
+from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 from transformers import Trainer
 
 from tuneguard.api.records import Activity, SliceShape
+from tuneguard_trainer.compat.models import keeping_activations
 from tuneguard_trainer.compat.overriding import overriding
 from tuneguard_trainer.compat.sharding import set_sync_gradients
 from tuneguard_trainer.engine.step_memory import StepMeter
@@ -22,6 +25,9 @@ from tuneguard_trainer.runtime.heartbeat import Reporter
 
 Batch = dict[str, Any]
 T = TypeVar("T")
+
+COUPLED_DPO_LOSSES = {"sft", "aot", "aot_unpaired"}
+"""These sort or average over a batch's rows, so their value would depend on the slices."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +38,8 @@ class Slice:
     weight: float
     batch: Callable[[], Batch]
     """Called once the heartbeat names the slice, since making it can run out of memory too."""
+    idle: float = 0
+    """The share of its round for which the other ranks' slices are longer, by the cost model."""
 
 
 class SliceLoop:
@@ -39,6 +47,8 @@ class SliceLoop:
         self, trainer: Trainer, reporter: Reporter, stop: StopRequests | None = None, meter: StepMeter | None = None
     ) -> None:
         self._trainer, self._reporter, self._stop, self._meter = trainer, reporter, stop, meter
+        self.waited = 0.0
+        """The seconds for which this rank has waited for the others, before slices and within them."""
 
     def run(
         self, slices: list[Slice], activity: Activity, work: Callable[[Slice], T], may_stop: bool = True
@@ -47,7 +57,9 @@ class SliceLoop:
         for piece in slices:
             self._reporter.begin(activity, piece.shape)
             if may_stop and self._stop:
+                began = time.monotonic()
                 self._stop.check()
+                self.waited += time.monotonic() - began
             results.append(work(piece))
         return results
 
@@ -55,14 +67,19 @@ class SliceLoop:
         """`step` calls the library's `training_step`. With `ends_step`, the update follows the last slice."""
 
         def accumulate(piece: Slice) -> T:
-            is_last = piece is slices[-1]
+            is_last, model, began = piece is slices[-1], self._trainer.model_wrapped, time.monotonic()
             set_sync_gradients(self._trainer.accelerator, ends_step and is_last)
+            if isinstance(model, FSDPModule):  # hybrid sharding then reduces across nodes once a step
+                model.set_requires_all_reduce(is_last)
             with (
                 self._meter.measuring(piece.shape) if self._meter else nullcontext(),
                 nullcontext() if is_last else self.without_all_reduce(),
+                keeping_activations(self._trainer.model) if piece.shape.recomputes is False else nullcontext(),
                 self._loss_times(piece.weight),
             ):
                 result = step(piece)
+            if is_last or not isinstance(model, DistributedDataParallel):  # no clock sees a wait inside a collective
+                self.waited += piece.idle * (time.monotonic() - began)
             self._reporter.slice_fitted(piece.shape)
             return result
 

@@ -26,5 +26,7 @@ class Method:
     """Options of its config that have no effect, each with the reason."""
     check: Callable[[Spec, BaseModel], None] = lambda spec, base: None
     reshuffle: bool = True
+    flat: bool = False
+    """Its rows can lie end to end: its batches have an attention_mask, and its model is one that `laid_flat` takes."""
     for_causal_model: "Method | None" = None
     """What takes its place when the model has no encoder."""

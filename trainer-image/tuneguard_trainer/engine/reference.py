@@ -34,6 +34,7 @@ class ReferenceTrainer(SlicedTrainer, PreferenceInternals):
 
     def before_resuming(self) -> None:
         context = self.engine.context
+        self.model_is_wrapped()
         context.memory.training_begins()
         self.model_wrapped.eval()
         self._tables[self.data.train] = self._table(self.data.train, self.schedule)

@@ -15,12 +15,15 @@ from transformers import TrainerCallback
 from tuneguard.api.records import Activity
 from tuneguard.api.spec import Remedy
 from tuneguard.api.status import Settings
+from tuneguard_trainer.compat.attention import attention_of
 from tuneguard_trainer.data.rows import Rows
 from tuneguard_trainer.engine.context import Context
 from tuneguard_trainer.engine.optimizer_state import stand_in_for_state
-from tuneguard_trainer.engine.slicing import Positions
+from tuneguard_trainer.engine.sizing import Sizer
+from tuneguard_trainer.engine.slicing.limits import Positions
+from tuneguard_trainer.engine.slicing.worst import worst_slices, worth_rehearsing
 from tuneguard_trainer.engine.trainer import SlicedTrainer
-from tuneguard_trainer.engine.worst_slices import worst_slices
+from tuneguard_trainer.models.flat_rows import without_adapter
 from tuneguard_trainer.runtime.random_state import RandomState
 
 log = logging.getLogger("tuneguard")
@@ -37,12 +40,12 @@ def _zeroed_gradients(parameters: Iterable[torch.Tensor]) -> Iterator[None]:
 
 
 class Rehearsal(TrainerCallback):
-    def __init__(self, trainer: SlicedTrainer, context: Context) -> None:
-        self._trainer, self._context = trainer, context
+    def __init__(self, trainer: SlicedTrainer, context: Context, sizer: Sizer) -> None:
+        self._trainer, self._context, self._sizer = trainer, context, sizer
         self._held_with: Settings | None = None
 
     def on_step_begin(self, *_: object, **__: object) -> None:
-        """It is due before an attempt's first step, and before the first after each remedy."""
+        """It is due before an attempt's first step, and before the first after a remedy or a rise of the budget."""
         trainer, context, retrier = self._trainer, self._context, self._trainer.engine.retrier
         if self._held_with is retrier.settings:
             return
@@ -51,7 +54,7 @@ class Rehearsal(TrainerCallback):
         context.reporter.begin(Activity.OPTIMIZER, timed=False)
         state = stand_in_for_state(trainer, context.launch)
         with _zeroed_gradients(trainer.model.parameters() if context.spec.zero_stage else ()):
-            retrier.run(partial(self._run_worst, trainer.data.train, Activity.TRAIN), before)
+            retrier.run(self._rehearse_training, before)
         if trainer.data.eval and trainer.args.eval_strategy != "no":
             retrier.run(partial(self._run_worst, trainer.data.eval, Activity.EVAL), before)
         state.clear()
@@ -60,21 +63,30 @@ class Rehearsal(TrainerCallback):
         context.reporter.rehearsing(False)
         self._held_with = retrier.settings
 
-    def _run_worst(self, source: Rows, activity: Activity) -> None:
+    def _rehearse_training(self) -> None:
+        rest = self._sizer.before_rehearsal()
+        self._sizer.after_rehearsal(rest, is_complete=self._run_worst(self._trainer.data.train, Activity.TRAIN))
+
+    def _run_worst(self, source: Rows, activity: Activity) -> bool:
+        """Returns whether there was time for all of them."""
         trainer, reporter, training = self._trainer, self._context.reporter, activity is Activity.TRAIN
         reporter.begin(Activity.LOAD)
-        done, lengths = trainer.state.global_step, source.padded_lengths(trainer.padding_multiple)
+        done, lengths = trainer.state.global_step, trainer.layout.lengths(*source.cut_lengths)
         steps = trainer.schedule.steps_to_search(done) if training else enumerate(trainer.get_eval_dataloader())
-        ranks, limits = self._context.ranks.size, trainer.limits(activity)
-        for worst in worst_slices(steps, lengths, source.answer_lengths, ranks, limits):
+        search = worst_slices(steps, lengths, source.answer_lengths, self._context.ranks.size, trainer.limits(activity))
+        keeps_scores = attention_of(without_adapter(trainer.model)) == "eager"
+        chosen, is_complete = worth_rehearsing(search, self._sizer.cost, keeps_scores)
+        for worst in chosen:
             reporter.rehearsing(True, worst.step if training else None)
-            log.info("Rehearsing the worst %s slice: %d x %d tokens", activity, len(worst.numbers), worst.length)
+            log.info("Rehearsing the worst %s slice: %s", activity, trainer.layout.shape(source.take(worst.numbers)))
             filler: list[Positions] = [[]] if training and worst.follows_another else []
             for width in self._widths(len(worst.numbers)) if training else [len(worst.numbers)]:
                 rows = trainer.step_rows(source, worst.numbers[:width], activity)
+                turns = [trainer.turn(each, worst.recomputes, activity) for each in (*filler, list(range(width)))]
                 with trainer.loop.without_all_reduce() if training else nullcontext():
-                    trainer.run_slices(rows, [*filler, list(range(width))], activity, scale=0)
+                    trainer.run_slices(rows, turns, activity, scale=0)
                 trainer.model.zero_grad()
+        return is_complete
 
     def _widths(self, rows: int) -> list[int]:
         """Once a relaunch has reduced the batch, the slice grows by doubling. If it fails again, what fits is known."""

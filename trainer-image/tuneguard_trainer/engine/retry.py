@@ -14,7 +14,7 @@ from transformers import Trainer
 
 from tuneguard.api.records import MAX_RECOVERIES, Activity
 from tuneguard.api.spec import Remedy
-from tuneguard.api.status import InStepRecovery
+from tuneguard.api.status import InStepRecovery, Settings
 from tuneguard.recovery import remedies, sentences
 from tuneguard.recovery.case import Case, blame_leak
 from tuneguard_trainer.compat.autograd import drop_pending_backward
@@ -42,8 +42,18 @@ def free_step_memory(trainer: Trainer) -> None:
 class Retrier:
     def __init__(self, trainer: Trainer, context: Context) -> None:
         self.settings = context.launch.attempt.settings
-        """The attempt's, as the recoveries so far have left them."""
+        """The attempt's, as the sizing of its slices and the recoveries so far have left them."""
         self._trainer, self._launch, self._reporter = trainer, context.launch, context.reporter
+
+    def resize(self, settings: Settings) -> None:
+        if settings != self.settings:
+            self.settings = settings
+            self._reporter.resized(settings)
+
+    @property
+    def can_repeat_a_step(self) -> bool:
+        in_ddp = isinstance(self._trainer.model_wrapped, DistributedDataParallel)  # on a CPU, even a script's only rank
+        return self._launch.job.spec.ranks == 1 and holds_whole_state(self._trainer) and not in_ddp
 
     def run(self, work: Callable[[], T], start: RandomState | None = None) -> T:
         """`work` must be a whole step: a failed backward pass has added a part of its gradient, so all are dropped.
@@ -63,9 +73,8 @@ class Retrier:
 
     def _treat(self, error: BaseException) -> bool:
         trainer, job, heartbeat = self._trainer, self._launch.job, self._reporter.heartbeat
-        in_ddp = isinstance(trainer.model_wrapped, DistributedDataParallel)  # on a CPU, even a script's only rank is
-        alone = job.spec.ranks == 1 and holds_whole_state(trainer) and not in_ddp
-        if not alone or heartbeat.activity not in _REPEATABLE or len(heartbeat.recoveries) == MAX_RECOVERIES:
+        is_repeatable = self.can_repeat_a_step and heartbeat.activity in _REPEATABLE
+        if not is_repeatable or len(heartbeat.recoveries) == MAX_RECOVERIES:
             return False
         committed = heartbeat.progress.committed_step if heartbeat.progress else None
         attempt = self._launch.attempt.model_copy(update={"settings": self.settings, "committed_step": committed})

@@ -19,6 +19,7 @@ class StepMeter:
         self._host = HostMemory()
         self._laps: list[Lap] = []
         self._largest: tuple[SliceShape, int] | None = None
+        self._fullest: dict[bool | None, tuple[SliceShape, int]] = {}
 
     def start(self) -> None:
         self._memory.lap()  # loading will not come again
@@ -30,10 +31,25 @@ class StepMeter:
         self._laps.append(lap := self._memory.lap())
         if self._largest is None or shape.tokens >= self._largest[0].tokens:
             self._largest = (shape, lap.peak)
+        rivals = self._fullest.get(shape.recomputes, (shape, 0)), (shape, lap.peak)
+        self._fullest[shape.recomputes] = max(rivals, key=lambda each: (each[1], each[0].tokens))
 
-    def tell_guard(self) -> Advice:
+    def take_fullest(self) -> list[tuple[SliceShape, int]]:
+        """The slices with the highest peaks since the last call: of those that recompute, and of the others."""
+        fullest, self._fullest = self._fullest, {}
+        return list(fullest.values())
+
+    def at_rest(self) -> Lap:
+        """Between steps."""
+        self._host.give_back_unused()
+        self._laps.append(lap := self._memory.lap())
+        return lap
+
+    def tell_guard(self, tokens: int, padded_tokens: int, waiting: float | None, began: float | None) -> Advice:
         """Of the step that has just ended."""
-        send_step(self._mailbox.steps, self._sample())
+        work = {"tokens": tokens, "padded_tokens": padded_tokens, "waiting_seconds": waiting}
+        work["seconds"] = began and time.monotonic() - began
+        send_step(self._mailbox.steps, self._sample().model_copy(update=work))
         self._laps, self._largest = [], None
         return self._mailbox.advice(self._reporter.heartbeat.rank)
 

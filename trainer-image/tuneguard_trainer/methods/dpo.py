@@ -12,10 +12,9 @@ from tuneguard_trainer.data.encoder import Draft, Encoder
 from tuneguard_trainer.data.records import Record, shared_length
 from tuneguard_trainer.data.shapes import Part, Shaped, Shaper, alike, part_of
 from tuneguard_trainer.data.tokens import Row, Tokens
-from tuneguard_trainer.engine.loop import Batch
+from tuneguard_trainer.engine.loop import COUPLED_DPO_LOSSES, Batch
 from tuneguard_trainer.engine.method import Method
 from tuneguard_trainer.engine.reference import PREFERENCE_METRICS, ReferenceTrainer
-from tuneguard_trainer.engine.slicing import COUPLED_DPO_LOSSES
 from tuneguard_trainer.models.base import BaseModel
 
 
@@ -100,6 +99,7 @@ METHOD = Method(
     PairEncoder,
     metrics=(*PREFERENCE_METRICS, "rewards/accuracies", "mean_token_accuracy"),
     owned_args={"max_length": None},
-    unused_args={"padding_free": "TRL has turned it off for dpo", "label_smoothing_factor": "use label_smoothing"},
+    unused_args={"label_smoothing_factor": "use label_smoothing"},
     check=_refuse_coupled_losses,
+    flat=True,
 )

@@ -82,4 +82,5 @@ METHOD = Method(
     owned_args={"max_length": None},
     unused_args={"label_smoothing_factor": "the loss of a reward model has no smoothing"},
     check=_refuse_encoder_decoder,
+    flat=True,
 )

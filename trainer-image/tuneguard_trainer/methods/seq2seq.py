@@ -10,7 +10,7 @@ from tuneguard_trainer.data.encoder import Draft, Encoder, untrained_input
 from tuneguard_trainer.data.records import Record
 from tuneguard_trainer.data.shapes import Shaper
 from tuneguard_trainer.data.tokenizing import Passage
-from tuneguard_trainer.data.tokens import Row, Tokens
+from tuneguard_trainer.data.tokens import IGNORED, Row, Tokens
 from tuneguard_trainer.engine.loop import Batch
 from tuneguard_trainer.engine.method import Method
 from tuneguard_trainer.engine.trainer import SlicedTrainer
@@ -46,6 +46,9 @@ class Seq2Seq(SlicedTrainer):
 
     def items(self, row: Row, metric: str = "loss") -> int:
         return len(row.sequences[1])
+
+    def padding(self, batch: Batch) -> int:
+        return super().padding(batch) + int((batch["labels"] == IGNORED).sum())
 
     def mean_loss(self, model: PreTrainedModel, inputs: Batch) -> torch.Tensor:
         output, smoothing = model(**inputs, use_cache=False), self.args.label_smoothing_factor

@@ -30,4 +30,5 @@ METHOD = Method(
     Encoder,
     metrics=("entropy", "mean_token_accuracy"),
     owned_args={"max_length": None, "dataset_kwargs": {"skip_prepare_dataset": True}},
+    flat=True,
 )

@@ -5,8 +5,11 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from tuneguard.api.plan import Parts, SlicePeak
+from tuneguard.api.records import SliceShape
 from tuneguard.api.spec import Spec
-from tuneguard.recovery.remedies import first_settings, memory_limit
+from tuneguard.recovery.remedies import memory_limit
+from tuneguard.recovery.start import first_settings
+from tuneguard_trainer.engine.slicing.limits import Layout
 from tuneguard_trainer.plan.footprint import footprint
 from tuneguard_trainer.plan.trace import Tracer
 from tuneguard_trainer.plan.workload import MOST_TOKENS, Demand, RowMaker, Workload
@@ -17,7 +20,7 @@ from tuneguard_trainer.resources import host
 class Peak:
     parts: Parts
     during: Literal["train", "eval", "optimizer"]
-    demand: Demand
+    shape: SliceShape
 
     @property
     def total(self) -> int:
@@ -25,7 +28,7 @@ class Peak:
 
     @property
     def of_slice(self) -> SlicePeak:
-        return SlicePeak(rows=len(self.demand.rows), length=self.demand.length, peak_bytes=self.total)
+        return SlicePeak(**self.shape.model_dump(), peak_bytes=self.total)
 
 
 class Estimator:
@@ -35,13 +38,15 @@ class Estimator:
         """The rows that a rank has of each step."""
 
     def peak(self, *demands: Demand) -> Peak:
-        worst = max(map(self._in_slice, demands), key=lambda each: each.total)
+        worst = max(map(self.in_slice, demands), key=lambda each: each.total)
         update = self.footprint.at_update()
         return replace(worst, parts=update, during="optimizer") if update.total > worst.total else worst
 
-    def _in_slice(self, demand: Demand) -> Peak:
-        held = self.footprint.during(self.tracer.trace(demand.rows, demand.training), demand.follows_another)
-        return Peak(max(held, key=lambda each: each.total), "train" if demand.training else "eval", demand)
+    def in_slice(self, demand: Demand) -> Peak:
+        moments = self.tracer.trace(demand.rows, demand.training, demand.recomputes)
+        parts = max(self.footprint.during(moments, demand.follows_another), key=lambda each: each.total)
+        shape = Layout(self.tracer.layout.flat).shape(demand.rows, demand.recomputes)
+        return Peak(parts, "train" if demand.training else "eval", shape)
 
     def _demand(self, maker: RowMaker, rows: int) -> Demand:
         return Demand(maker.rows(rows), follows_another=self.share > 1)
@@ -68,7 +73,7 @@ class Estimator:
         """The slice of the most rows that fits, given that one row does."""
 
         def cost(rows: int) -> int:
-            return max(self._in_slice(each).total for each in self._widths(workload, rows))
+            return max(self.in_slice(each).total for each in self._widths(workload, rows))
 
         most = max(min(self.share, MOST_TOKENS // workload.longest.length), 1)
         return self.peak(*self._widths(workload, largest_within(cost, usable, guess, most)))

@@ -6,17 +6,21 @@ from tuneguard.api.plan import Device, Plan
 from tuneguard.api.quantity import amount, readable
 from tuneguard.api.spec import Remedy, Spec
 from tuneguard.recovery.devices import idle_cards
-from tuneguard.recovery.remedies import first_settings
+from tuneguard.recovery.remedies import memory_limit
+from tuneguard.recovery.start import chooses_recomputation, first_settings
 from tuneguard_trainer.builder.recipe import recipe_for
+from tuneguard_trainer.engine.slicing.budgets import planned
 from tuneguard_trainer.models.base import BaseModel, could_be_hub_id, find_model
+from tuneguard_trainer.plan.demands import worst_demands
 from tuneguard_trainer.plan.estimate import Estimator
-from tuneguard_trainer.plan.room import Limit
+from tuneguard_trainer.plan.memory_cost import memory_cost
+from tuneguard_trainer.plan.room import HostShare, Limit, Limits
 from tuneguard_trainer.plan.suggestions import Adviser
 from tuneguard_trainer.plan.trace import Tracer
 from tuneguard_trainer.plan.weightless import LEFT_OUT_ARGS, traced_attention
 from tuneguard_trainer.plan.workload import find_workload
 from tuneguard_trainer.resources import storage
-from tuneguard_trainer.resources.host import offload_bytes
+from tuneguard_trainer.resources.host import CPU_PROCESS_BYTES, offload_bytes
 
 
 def make_plan(
@@ -33,13 +37,19 @@ def make_plan(
     downloads = base.revision is not None
     if real_name:
         downloads = could_be_hub_id(real_name) and not (inputs / real_name).is_dir()
-    workload = find_workload(recipe_for(spec, base), inputs, scratch / "tokens", device == "gpu")
+    workload = find_workload(recipe_for(spec, base), inputs, scratch / "tokens")
 
     def tracer_for(variant: Spec) -> Tracer:
         return Tracer(recipe_for(variant, base), device == "gpu", scratch / "trainer")
 
     job, longest = Estimator(spec, tracer_for(spec)), workload.longest
-    peak = job.peak(*workload.worst)
+    limit, settings = _limit(spec, device_memory), first_settings(spec)
+    limits: Limits = [limit] if limit else []
+    if device == "cpu" and (in_pod := memory_limit(spec, settings)):
+        limits.append(HostShare(in_pod // spec.ranks_per_node - CPU_PROCESS_BYTES))
+    if limits:
+        settings = planned(spec, settings, memory_cost(job, workload.densest, limits))
+    peak = job.peak(*worst_demands(workload, settings, job.tracer))
     lengths = [length for length in (longest.length // 4, longest.length // 2, longest.length) if length >= 2]
     if not base.context or 2 * longest.length <= base.context:
         lengths.append(2 * longest.length)
@@ -54,19 +64,20 @@ def make_plan(
         peak_in=peak.during,
         parts=peak.parts,
         worst_slice=peak.of_slice,
+        flat=job.tracer.layout.flat,
+        token_budget=settings.token_budget if limits else None,
+        recompute_above=settings.recompute_above,
         all_gradient_bytes=job.footprint.gradients,
-        lengths_from="data" if workload.from_data else "maxLength",
+        lengths_from="data" if workload.data else "maxLength",
         one_row_bytes=job.least(workload),
         by_length=[job.of_row(each).of_slice for each in makers],
         notes=workload.notes + _notes(spec, base, device, device_memory),
     )
     _add_host(plan, job)
     _add_storage(plan, job, workload.steps, scratch / "tokens", downloads)
-    if device_memory is not None:
-        limit = Limit(device_memory, is_cap=False)
-    elif spec.device_memory_limit is not None and amount(spec.device_memory_limit):
-        limit = Limit(amount(spec.device_memory_limit), is_cap=True)
-    else:
+    if not limits and chooses_recomputation(spec):
+        plan.notes.append("Every slice is taken to recompute its activations. A job with memory to spare keeps them.")
+    if limit is None:
         return plan
 
     plan.room = room = limit.room(job)
@@ -81,6 +92,12 @@ def make_plan(
     if one_fits and not all_fits and not spec.recovery.allows(Remedy.REDUCE_BATCH):
         plan.notes.append("recovery.remedies lacks reduceBatch, so the job will not make its slices smaller by itself.")
     return plan
+
+
+def _limit(spec: Spec, device_memory: int | None) -> Limit | None:
+    if device_memory is not None:
+        return Limit(device_memory, is_cap=False)
+    return Limit(cap, is_cap=True) if (cap := amount(spec.device_memory_limit or 0)) else None
 
 
 def _add_host(plan: Plan, job: Estimator) -> None:

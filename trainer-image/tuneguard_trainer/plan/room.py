@@ -4,11 +4,11 @@ import math
 from dataclasses import dataclass
 
 from tuneguard.api.plan import Room
+from tuneguard_trainer.engine.slicing.costs import ALLOCATOR_SHARE, MALLOC_SHARE
 from tuneguard_trainer.plan.estimate import Estimator
 
 CONTEXT_BYTES, NCCL_BYTES = 2**30, 2**29
-ALLOCATOR_SHARE = 0.1
-"""These three are allowances, not measurements."""
+"""These are allowances, not measurements."""
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,9 @@ class Limit:
         """The size of a GPU, or of the cap on one, that leaves room for so many bytes."""
         return math.ceil(tensors / (1 - ALLOCATOR_SHARE)) + self.room(estimator).context_bytes
 
+    def usable(self, estimator: Estimator) -> int:
+        return self.room(estimator).usable_bytes
+
     def room(self, estimator: Estimator) -> Room:
         size, context = self.size, 0
         if estimator.tracer.on_gpu and not self.is_cap:
@@ -30,3 +33,16 @@ class Limit:
             size += estimator.footprint.at_update().weights
         usable = max(size - context - allocator, 0)
         return Room(limit_bytes=size, context_bytes=context, allocator_bytes=allocator, usable_bytes=usable)
+
+
+@dataclass(frozen=True)
+class HostShare:
+    """On a CPU: a rank's share of the pod's memory, less what its process takes with no model."""
+
+    size: int
+
+    def usable(self, estimator: Estimator) -> int:
+        return int(self.size - max(self.size - estimator.footprint.at_update().weights, 0) * MALLOC_SHARE)
+
+
+Limits = list[Limit | HostShare]

@@ -10,7 +10,7 @@ from tuneguard.api.base import BadInput
 from tuneguard.api.plan import Suggestion
 from tuneguard.api.quantity import amount, readable, rounded_up
 from tuneguard.api.spec import GPU, Distributed, Lora, Remedy, Resources, Spec
-from tuneguard.recovery.remedies import first_settings
+from tuneguard.recovery.start import first_settings
 from tuneguard_trainer.plan.estimate import Estimator
 from tuneguard_trainer.plan.room import Limit
 from tuneguard_trainer.plan.trace import Tracer

@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 
 from tuneguard.api.base import BadInput
 from tuneguard.api.records import Activity
+from tuneguard.api.status import Settings
 from tuneguard_trainer.builder.recipe import Recipe
 from tuneguard_trainer.compat.fake_tensors import FakeTensors
 from tuneguard_trainer.compat.gpu_kernels import as_on_a_gpu
@@ -20,6 +21,9 @@ from tuneguard_trainer.compat.models import layers
 from tuneguard_trainer.compat.overriding import overriding
 from tuneguard_trainer.data.tokens import Row
 from tuneguard_trainer.engine.reference import ReferenceTrainer
+from tuneguard_trainer.engine.slicing.limits import Layout, SliceLimits, slice_limits
+from tuneguard_trainer.engine.trainer import Turn
+from tuneguard_trainer.models.flat_rows import without_adapter
 from tuneguard_trainer.plan.weightless import planned_dtype, weightless_trainer
 from tuneguard_trainer.resources.sizes import ADAM_STATES, Sizes, sizes_of, trained_dtype
 from tuneguard_trainer.runtime.errors import as_bad_input
@@ -107,14 +111,34 @@ class Tracer:
         except Exception as error:  # the model's code may raise anything
             raise BadInput(f"{self._subject}: {type(error).__name__}: {error}") from error
 
-    def trace(self, rows: list[Row], training: bool = True) -> list[Moment]:
-        key = training, *((row.label, *((len(each), each.trained) for each in row.sequences)) for row in rows)
-        if key not in self._traces:
-            with self._faking():
-                self._traces[key] = self._run(rows, training)
+    @property
+    def layout(self) -> Layout:
+        return self._trainer.layout
+
+    @property
+    def has_used_every_weight(self) -> bool:
+        """Whether each trained weight got a gradient, in each slice that was traced so far."""
+        trained = sum(each.trained for each in self.weights)
+        return all(sum(bool(each.finished) for each in moments) == trained for moments in self._traces.values())
+
+    def limits(self, settings: Settings, activity: Activity) -> SliceLimits:
+        return slice_limits(settings, activity, self._trainer.time_cost, self.layout)
+
+    def trace(self, rows: list[Row], training: bool = True, recomputes: bool | None = None) -> list[Moment]:
+        """With `recomputes` False, a job that has activation checkpointing runs this slice without."""
+        sizes = ((row.label, *((len(each), each.trained) for each in row.sequences)) for row in rows)
+        if (key := (training, recomputes is False, *sizes)) not in self._traces:
+            try:
+                with self._faking():
+                    self._traces[key] = self._run(rows, training, recomputes)
+            except BadInput:
+                if not self.layout.flat:
+                    raise
+                self._trainer.layout = self._trainer.padded_layout  # as the job would, when its test fails
+                return self.trace(rows, training, recomputes)
         return self._traces[key]
 
-    def _run(self, rows: list[Row], training: bool) -> list[Moment]:
+    def _run(self, rows: list[Row], training: bool, recomputes: bool | None) -> list[Moment]:
         if self._fakes.live > self._at_rest:  # garbage that is collected midway would hide as much of the slice
             gc.collect()
             self._at_rest = self._fakes.live
@@ -125,7 +149,8 @@ class Tracer:
             recorder.watching(self._blocks, self._weights),
             overriding(trainer.accelerator, backward=recorder.run_back),
         ):
-            trainer.run_slices(rows, [list(range(len(rows)))], Activity.TRAIN if training else Activity.EVAL, scale=0)
+            whole = Turn(list(range(len(rows))), recomputes)
+            trainer.run_slices(rows, [whole], Activity.TRAIN if training else Activity.EVAL, scale=0)
             recorder.enter(None)
         return recorder.moments
 
@@ -155,7 +180,7 @@ class Tracer:
 
 def _blocks(model: PreTrainedModel) -> list[torch.nn.Module]:
     """As accelerate wraps them, in the order in which they run. The head, with what is tied to it, stays gathered."""
-    plain = model.get_base_model() if hasattr(model, "peft_config") else model
+    plain = without_adapter(model)
     embedding, head = plain.get_input_embeddings(), plain.get_output_embeddings()
     tied = head is not None and head.weight is embedding.weight
     found = layers(plain)

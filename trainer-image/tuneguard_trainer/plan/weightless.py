@@ -10,7 +10,8 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 
 from tuneguard.api.padding import GPU_PADDING
 from tuneguard.api.spec import Distributed, Spec
-from tuneguard.recovery.remedies import first_settings
+from tuneguard.recovery.start import first_settings
+from tuneguard_trainer.builder.layout import flat_layout, wants_flat, why_not_flat
 from tuneguard_trainer.builder.recipe import Recipe
 from tuneguard_trainer.builder.trainer import build_config, build_trainer
 from tuneguard_trainer.compat.models import keep_in_float32, quantize
@@ -18,12 +19,13 @@ from tuneguard_trainer.data.schedule import Schedule
 from tuneguard_trainer.engine.loop import SliceLoop
 from tuneguard_trainer.engine.trainer import SlicedTrainer
 from tuneguard_trainer.models.adapters import with_empty_adapter
+from tuneguard_trainer.models.flat_rows import has_only_attention
 from tuneguard_trainer.models.loading import compute_dtype, empty_model, loaded_dtype, quantization_config
 from tuneguard_trainer.runtime.errors import as_bad_input
 from tuneguard_trainer.runtime.heartbeat import Reporter
 from tuneguard_trainer.runtime.ranks import Ranks
 
-LEFT_OUT_ARGS = ("activation_offloading", "use_liger_kernel", "torch_compile", "neftune_noise_alpha", "padding_free")
+LEFT_OUT_ARGS = ("activation_offloading", "use_liger_kernel", "torch_compile", "neftune_noise_alpha")
 """They bring kernels or hooks of their own, which a trace cannot follow."""
 _WITHOUT_EFFECT = (
     *("report_to", "eos_token", "pad_token", "tf32", "ddp_backend"),
@@ -51,7 +53,7 @@ def traced_attention(spec: Spec) -> str | None:
 
 
 def planned_padding(recipe: Recipe, on_gpu: bool) -> int:
-    """The multiple that slices are padded to. "auto" depends on the card, so a GPU is taken to be one that pads."""
+    """The multiple of a padded slice's length. "auto" depends on the card, so a GPU is taken to be one that pads."""
     if "pad_to_multiple_of" not in recipe.options:
         return 1
     spec, asked = recipe.spec, recipe.args.get("pad_to_multiple_of")
@@ -75,7 +77,9 @@ def weightless_trainer(recipe: Recipe, on_gpu: bool, folder: Path) -> SlicedTrai
     alone, schedule = replace(recipe, spec=spec.model_copy(update=changes)), Schedule(1, 1, total_steps=1)
     config = build_config(alone, first_settings(spec), schedule, compute, _Alone("cpu"), folder)
     model = _build_model(recipe, compute)
-    trainer = build_trainer(recipe, config, model, _padder(model.config))
+    trainer = build_trainer(recipe, config, model, _padder(model.config), on_gpu)
+    if wants_flat(recipe) and not why_not_flat(recipe, model) and has_only_attention(model):
+        trainer.layout = flat_layout(recipe)  # the job tests that on the real weights
     trainer.loop = SliceLoop(trainer, Reporter(None, rank=0))
     if config.activation_checkpointing:
         options = dict(config.activation_checkpointing_kwargs or {})

@@ -1,4 +1,4 @@
-"""The slices that a job will run: from its data where this machine can read it, else from `maxLength`."""
+"""The rows that a job will run: from its data where this machine can read it, else from `maxLength`."""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -7,18 +7,12 @@ from pathlib import Path
 import numpy as np
 
 from tuneguard.api.base import BadInput
-from tuneguard.api.padding import padded_length
-from tuneguard.api.records import Activity
-from tuneguard.recovery.remedies import first_settings
+from tuneguard.recovery.start import first_settings
 from tuneguard_trainer.builder.data import load_data
 from tuneguard_trainer.builder.recipe import Recipe
 from tuneguard_trainer.data.rows import Data, Rows
-from tuneguard_trainer.data.schedule import Schedule
 from tuneguard_trainer.data.sources import Source
 from tuneguard_trainer.data.tokens import IGNORED, Row, Tokens
-from tuneguard_trainer.engine.slicing import plan_step, slice_limits
-from tuneguard_trainer.engine.worst_slices import worst_slices
-from tuneguard_trainer.plan.weightless import planned_padding
 
 MOST_TOKENS = 2**25
 
@@ -29,10 +23,8 @@ class Demand:
     follows_another: bool = False
     """An earlier slice of its step has left gradients in memory."""
     training: bool = True
-
-    @property
-    def length(self) -> int:
-        return max(row.length for row in self.rows)
+    recomputes: bool | None = None
+    """None unless the job chooses that for each slice."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +44,7 @@ class RowMaker:
         return replace(self, length=length, answer=math.ceil(self.answer * length / self.length))
 
     def rows(self, count: int) -> list[Row]:
-        """One is a token short, since padding costs an attention mask."""
+        """One is a token short, since a padded slice then needs an attention mask."""
         if count * self.length > MOST_TOKENS:
             raise BadInput(
                 f"A slice of {count:,} x {self.length:,} tokens is too large to plan, or to train. "
@@ -74,23 +66,22 @@ class RowMaker:
 
 @dataclass(frozen=True)
 class Workload:
-    worst: list[Demand]
     longest: RowMaker
+    densest: RowMaker
+    """As long as the longest row, and with as large a share of its tokens scored as any row has."""
     longest_held_out: RowMaker | None = None
     steps: int | None = None
-    from_data: bool = False
+    data: Data | None = None
     notes: list[str] = field(default_factory=list)
 
 
-def find_workload(recipe: Recipe, inputs: Path, cache: Path, on_gpu: bool) -> Workload:
+def find_workload(recipe: Recipe, inputs: Path, cache: Path) -> Workload:
     """Also gives the model its head, whose size depends on the data."""
     for fault in recipe.misspelt_args():
         raise BadInput(fault)
     spec, base, settings = recipe.spec, recipe.base, first_settings(recipe.spec)
     length = settings.max_length if spec.training.max_length else min(settings.max_length, base.context or math.inf)
     assumed, pad = RowMaker(recipe, int(length), int(length), ["0", "1"]), getattr(base.config, "pad_token_id", 0) or 0
-    padded = padded_length(assumed.length, planned_padding(recipe, on_gpu))
-    rows = max(min(settings.micro_batch_size, settings.token_budget // padded), 1)
     obstacle = _obstacle("dataset.train", spec.dataset.train, inputs)
     if not obstacle and not base.has_tokenizer:
         obstacle = f"{base.source} has no tokenizer"
@@ -99,8 +90,7 @@ def find_workload(recipe: Recipe, inputs: Path, cache: Path, on_gpu: bool) -> Wo
             raise BadInput(f"The model has {base.context:,} positions. Set training.maxLength to that or less")
         note = f"Every row is taken to have {length:,} tokens, all of them trained on. {obstacle}."
         recipe.configure_head(assumed.classes, pad)
-        worst = [Demand(assumed.rows(rows), rows < spec.batch_size // spec.ranks)]
-        return Workload(worst, assumed, steps=spec.training.max_steps, notes=[note])
+        return Workload(assumed, assumed, steps=spec.training.max_steps, notes=[note])
 
     held_out = spec.dataset.eval if recipe.evaluates else None
     obstacle = held_out and _obstacle("dataset.eval", held_out, inputs)
@@ -109,13 +99,12 @@ def find_workload(recipe: Recipe, inputs: Path, cache: Path, on_gpu: bool) -> Wo
         replace(recipe, spec=spec.model_copy(update={"dataset": dataset})), inputs, cache, settings.max_length
     )
     recipe.configure_head(data.classes, pad)
-    found = _of_data(recipe, data, on_gpu)
+    found = _of_data(recipe, data)
     if not obstacle:
         return found
     assumed = replace(assumed, classes=found.longest.classes)
-    worst = [*found.worst, Demand(assumed.rows(rows), training=False)]
     note = f"Every evaluation row is taken to have {length:,} tokens. {obstacle}."
-    return replace(found, worst=worst, longest_held_out=assumed, notes=[note])
+    return replace(found, longest_held_out=assumed, notes=[note])
 
 
 def _obstacle(name: str, location: str, inputs: Path) -> str | None:
@@ -128,36 +117,21 @@ def _obstacle(name: str, location: str, inputs: Path) -> str | None:
     return None if source.remote or Path(files[0]).exists() else f"{name}: there is no file {files[0]}"
 
 
-def _of_data(recipe: Recipe, data: Data, on_gpu: bool) -> Workload:
-    schedule = recipe.schedule(len(data.train))
-    worst = _worst(recipe, data.train, list(schedule.steps_to_search(0)), on_gpu, Activity.TRAIN)
-    longest, longest_held_out = _longest(recipe, data.train, data.classes), None
-    if data.eval:
-        steps = list(enumerate(Schedule(len(data.eval), schedule.batch_size)))
-        worst += _worst(recipe, data.eval, steps, on_gpu, Activity.EVAL)
-        longest_held_out = _longest(recipe, data.eval, data.classes)
-    return Workload(worst, longest, longest_held_out, schedule.total_steps, from_data=True)
+def _of_data(recipe: Recipe, data: Data) -> Workload:
+    longest, densest = _longest(recipe, data.train, data.classes), densest_row(recipe, data)
+    held_out = _longest(recipe, data.eval, data.classes) if data.eval else None
+    return Workload(longest, densest, held_out, recipe.schedule(len(data.train)).total_steps, data)
 
 
-def _worst(
-    recipe: Recipe, source: Rows, steps: list[tuple[int, list[int]]], on_gpu: bool, activity: Activity
-) -> list[Demand]:
-    spec, training = recipe.spec, activity is Activity.TRAIN
-    limits = slice_limits(spec, first_settings(spec), on_gpu, activity)
-    lengths, answers = source.padded_lengths(planned_padding(recipe, on_gpu)), source.answer_lengths
-    found = worst_slices(steps, lengths, answers, spec.ranks, limits)
-    demands = [Demand(source.take(each.numbers), training and each.follows_another, training) for each in found]
-    if training:
-        # A smaller slice can need more, if it finds the gradients of its step's earlier slices in memory.
-        later = (
-            [numbers[position] for position in positions]
-            for _, numbers in steps
-            for plan in plan_step(lengths[numbers].tolist(), spec.ranks, limits)
-            for positions in filter(None, plan[1:])
-        )
-        if largest := max(later, key=lambda each: (len(each) * lengths[each[0]], answers[each].sum()), default=None):
-            demands.append(Demand(source.take(largest), follows_another=True))
-    return demands
+def densest_row(recipe: Recipe, data: Data) -> RowMaker:
+    first, second = data.train.cut_lengths
+    longer = np.maximum(np.maximum(first, second), 1)
+    if recipe.base.config.is_encoder_decoder:
+        share = (second / longer).max()
+    else:
+        share = (data.train.answer_lengths / np.maximum(first + second, 1)).max()
+    length = max(int(longer.max()), 2)
+    return RowMaker(recipe, length, min(max(math.ceil(share * length), 2), length), data.classes)
 
 
 def _longest(recipe: Recipe, source: Rows, classes: list[str]) -> RowMaker:

@@ -76,6 +76,15 @@ class Preflight:
         # A limit is the pod's own to fill. Without one, it has what others leave.
         return min(*limits, machine.total) if limits else machine.available + swap.free + held
 
+    @property
+    def share_of_rank(self) -> int:
+        """Of the first node's host memory."""
+        return (self._available - PROCESS_GROWTH_BYTES) // self._spec.ranks_per_node  # the launcher takes about as much
+
+    @property
+    def share_for_tensors(self) -> int:
+        return self.share_of_rank - self._processes // self._spec.ranks_per_node
+
     def has_room_for(self, size: int) -> bool:
         """Whether the first node's host memory could take so much more, now."""
         held = sum(self._ranks.gather(resident(os.getpid()))[: self._spec.ranks_per_node])

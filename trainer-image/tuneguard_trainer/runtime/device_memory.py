@@ -2,7 +2,7 @@
 
 import resource
 import sys
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import pynvml
 import torch
@@ -10,6 +10,7 @@ import torch
 from tuneguard.api.base import BadInput
 from tuneguard.api.quantity import amount
 from tuneguard.api.records import Memory
+from tuneguard_trainer.runtime.card import nvml_handle
 from tuneguard_trainer.runtime.host_memory import HostMemory
 
 
@@ -42,7 +43,7 @@ class CudaMemory:
         properties = torch.cuda.get_device_properties(device)
         self._device = device
         self._limit = min(cap or properties.total_memory, properties.total_memory)
-        self._card = _nvml_handle(f"GPU-{properties.uuid}")
+        self._card = nvml_handle(device)
         self._host, self._peak, self._taken_by_others = HostMemory(), 0, 0
         self._total = properties.total_memory
         if cap:
@@ -79,17 +80,6 @@ class CudaMemory:
             reserved=stats.get("reserved_bytes.all.peak", 0),
             allocator_retries=stats.get("num_alloc_retries", 0),
         )
-
-
-def _nvml_handle(uuid: str) -> Any:
-    """None where NVML does not answer for the card, as on a MIG instance or without the driver's library."""
-    try:
-        pynvml.nvmlInit()
-        handle = pynvml.nvmlDeviceGetHandleByUUID(uuid)
-        pynvml.nvmlDeviceGetMemoryInfo(handle)
-    except pynvml.NVMLError:
-        return None
-    return handle
 
 
 class CpuMemory:

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from tuneguard.api.records import (
     MAX_WARNINGS,
     Activity,
+    Card,
     Error,
     Heartbeat,
     HostRoom,
@@ -62,6 +63,7 @@ class Reporter:
         self.heartbeat = Heartbeat(rank=rank, pid=os.getpid(), time=0)
         self._mailbox, self._secrets, self._pace = mailbox, secrets or Redactor(), Pace()
         self._measure: Callable[[], Memory | None] = lambda: None
+        self._read_card: Callable[[], Card | None] = lambda: None
         if mailbox:  # faulthandler answers from C, so also while the rank is blocked in a collective
             faulthandler.register(STACK_SIGNAL, os.open(mailbox.stack(rank), os.O_WRONLY | os.O_CREAT, 0o644))
 
@@ -73,6 +75,9 @@ class Reporter:
 
     def runs_on(self, gpu: bool, has_bf16: bool, measure: Callable[[], Memory]) -> None:
         self.heartbeat.device, self.heartbeat.has_bf16, self._measure = "cuda" if gpu else "cpu", has_bf16, measure
+
+    def follows_card(self, read: Callable[[], Card | None]) -> None:
+        self._read_card = read
 
     def starts_from(self, progress: Progress) -> None:
         self.heartbeat.progress = progress
@@ -105,12 +110,14 @@ class Reporter:
         if largest is None or shape.tokens > largest.tokens:
             self.heartbeat.largest_slice = shape
 
-    def step_ended(self, step: int, loss: float | None, tokens: int, padded_tokens: int) -> None:
+    def step_ended(self, step: int, loss: float | None, tokens: int, padded_tokens: int, waited: float | None) -> None:
         """`loss` is None for a step that was not finite."""
         progress = self.progress
         progress.step = step
         progress.tokens += tokens
         progress.padded_tokens += padded_tokens
+        if waited is not None:
+            progress.waiting_seconds = (progress.waiting_seconds or 0) + waited
         if loss is not None:
             progress.loss, progress.zero_loss_steps = loss, 0 if loss else progress.zero_loss_steps + 1
 
@@ -127,6 +134,9 @@ class Reporter:
 
     def recovered(self, recovery: InStepRecovery, settings: Settings) -> None:
         self.heartbeat.recoveries.append(recovery)
+        self.heartbeat.settings = settings
+
+    def resized(self, settings: Settings) -> None:
         self.heartbeat.settings = settings
 
     def leaks(self, leak: Leak | None) -> None:
@@ -147,13 +157,13 @@ class Reporter:
         return diagnose(Evidence(self.heartbeat.model_copy(update={"error": as_evidence(error)})))
 
     def fail(self, error: Error) -> None:
-        # The device may be unusable by now, so its figures are not read again.
+        # The device may be unusable by now, so its memory is not measured again.
         self.heartbeat.error = error.model_copy(update={"text": self._secrets.plainly(error.text)})
         self.heartbeat.patience = None
         self._post()
 
     def _post(self) -> None:
-        self.heartbeat.time = time.time()
+        self.heartbeat.time, self.heartbeat.card = time.time(), self._read_card()
         if self._mailbox:
             self._mailbox.post_heartbeat(self.heartbeat)
 

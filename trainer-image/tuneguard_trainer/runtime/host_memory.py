@@ -57,6 +57,10 @@ class HostMemory:
         self._retained = max(min(self._untouched - gap, free, MAX_RETAINED), 0)
         return self._retained
 
+    def give_back_unused(self) -> None:
+        """Afterwards, what is resident is in use. glibc alone can do it."""
+        getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)(0)
+
     def usage(self) -> HostUsage:
         if sys.platform != "linux":
             resident = psutil.Process().memory_info().rss

@@ -22,3 +22,8 @@ def listening(listener: Callable[[str], None]) -> Iterator[None]:
         yield
     finally:
         _listeners.pop()
+
+
+def forget_listeners() -> None:
+    """For a fork, which must not speak for its parent."""
+    _listeners.clear()

@@ -41,6 +41,11 @@ class MicroBatch:
         return ids.numel() if isinstance(ids, torch.Tensor) else 0
 
     @property
+    def padded_tokens(self) -> int:
+        ids = self.inputs.get("input_ids") if isinstance(self.inputs, Mapping) else None
+        return max(ids.numel() if isinstance(ids, torch.Tensor) else 0, self.tokens)
+
+    @property
     def labels(self) -> torch.Tensor | None:
         labels = self.inputs.get("labels")
         return labels if isinstance(labels, torch.Tensor) and labels.ndim and not self.paired else None

@@ -4,6 +4,7 @@ The script's loader, micro-batch size and accumulation count stay as they are. S
 ranks, and a partial last batch the same weight, however small the slices get.
 """
 
+import time
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, repeat
@@ -34,6 +35,7 @@ class _Part:
     ends_step: bool
     loss: float = 0
     tokens: int = 0
+    padded_tokens: int = 0
 
 
 class ScriptSteps:
@@ -48,15 +50,17 @@ class ScriptSteps:
         trainer.training_step, trainer.prediction_step = self.training_step, self.prediction_step
         self._step: list[_Part] = []
         self._start: RandomState | None = None
+        self._began: float | None = None
 
     def end_step(self) -> StepTotals:
         parts, self._step, ranks = self._step, [], self._engine.context.ranks
-        loss, tokens = ranks.total([sum(it.loss for it in parts) / ranks.size, sum(it.tokens for it in parts)])
-        return StepTotals(loss, int(tokens))
+        own = [[it.loss / ranks.size, it.tokens, it.padded_tokens] for it in parts]
+        loss, tokens, padded_tokens = ranks.total(list(map(sum, zip([0.0] * 3, *own, strict=True))))
+        return StepTotals(loss, int(tokens), int(padded_tokens), began=self._began)
 
     def training_step(self, model: Module, inputs: Batch, num_items_in_batch: object = None) -> torch.Tensor:
         if not self._step:
-            self._start = RandomState(self._trainer.args.device)
+            self._start, self._began = RandomState(self._trainer.args.device), time.monotonic()
         self._step.append(_Part(inputs, self._trainer.accelerator.sync_gradients))
         # A retry has lost the gradients of the step's earlier micro-batches too.
         turns = chain([self._step[-1:]], repeat(self._step))
@@ -79,7 +83,7 @@ class ScriptSteps:
         slices = _slices(batch, part.inputs, self._training.plan(model, batch, loss_of, items))
         first, *others = self._engine.loop.train(slices, step, part.ends_step, may_stop=not self._keeps_state)
         loss = sum(others, first)
-        part.loss, part.tokens = loss.item(), batch.tokens
+        part.loss, part.tokens, part.padded_tokens = loss.item(), batch.tokens, batch.padded_tokens
         return loss
 
     def prediction_step(self, *args: Any, **options: Any) -> Any:

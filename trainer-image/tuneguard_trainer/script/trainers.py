@@ -5,8 +5,8 @@ from torch.utils.data import IterableDataset
 from transformers import Trainer
 
 from tuneguard_trainer.compat import script as internals
+from tuneguard_trainer.engine.loop import COUPLED_DPO_LOSSES
 from tuneguard_trainer.engine.optimizer_state import innermost_optimizer
-from tuneguard_trainer.engine.slicing import COUPLED_DPO_LOSSES
 from tuneguard_trainer.models.activations import pretrained_parts
 from tuneguard_trainer.resources.sizes import ADAM_STATES, Sizes, sizes_of
 

@@ -1,13 +1,17 @@
 """One rank's part in one attempt, from the volume check to the exported model."""
 
 import logging
+import os
 from functools import partial
 from pathlib import Path
 
+import torch
 from transformers import PreTrainedModel
 
+from tuneguard.api.quantity import amount
 from tuneguard.api.records import Activity, Launch
 from tuneguard_trainer.builder.data import load_data, open_data
+from tuneguard_trainer.builder.layout import settle_layout
 from tuneguard_trainer.builder.recipe import Recipe, recipe_for
 from tuneguard_trainer.builder.trainer import build_config, build_trainer
 from tuneguard_trainer.checkpoints.store import RULES, Origin
@@ -17,14 +21,16 @@ from tuneguard_trainer.engine.context import Context
 from tuneguard_trainer.engine.engine import Engine
 from tuneguard_trainer.engine.facts import histogram, record_training
 from tuneguard_trainer.engine.optimizer_state import bytes_per_element, innermost_optimizer
-from tuneguard_trainer.engine.padding_free import PaddingFreeCheck
 from tuneguard_trainer.engine.rehearsal import Rehearsal
+from tuneguard_trainer.engine.sizing import Sizer
 from tuneguard_trainer.engine.trainer import SlicedTrainer
 from tuneguard_trainer.models.adapters import lora_in_effect
 from tuneguard_trainer.models.base import CAUSAL_LM, SEQ_CLS, find_model
 from tuneguard_trainer.models.export_check import SAMPLE_TOKENS, ExportCheck, is_adapter, trained_logits
 from tuneguard_trainer.models.generation import stop_at_end_of_turn
 from tuneguard_trainer.models.loading import compute_dtype, load_model, read_with_adapter
+from tuneguard_trainer.plan.forecast import Forecast, Forecaster
+from tuneguard_trainer.plan.room import HostShare, Limit, Limits
 from tuneguard_trainer.resources.preflight import Preflight
 from tuneguard_trainer.resources.sizes import Sizes, sizes_of, trained_dtype
 from tuneguard_trainer.runtime.errors import as_bad_input
@@ -38,6 +44,7 @@ CLASSIFIED_ROWS = 5
 
 
 def run(launch: Launch, reporter: Reporter) -> None:
+    forecaster = Forecaster(launch.mailbox) if os.environ["RANK"] == "0" else None
     context = Context.open(launch, reporter)
     spec, settings, ranks = context.spec, launch.attempt.settings, context.ranks
     recipe, data, origin = _read_job(context)
@@ -52,11 +59,17 @@ def run(launch: Launch, reporter: Reporter) -> None:
     record_training(launch, ranks, config, lambda: histogram(data.train.lengths, length), lora_in_effect(spec, base))
     preflight = Preflight(launch, ranks, reporter)
     preflight.before_loading(base, dtype)
+    limits = _limits(context, preflight)
+    if forecaster:
+        forecaster.ask(recipe, data, context, dtype, limits)
     recipe.configure_head(data.classes, recipe.tokenizer.pad_token_id)
     model = load_model(spec, base, recipe.method.kind, dtype, ranks, config.seed, recipe.strict)
     if data.train.conversational and recipe.method.kind is CAUSAL_LM:
         stop_at_end_of_turn(model, recipe.tokenizer, base.stop_tokens(recipe.tokenizer))
-    trainer = build_trainer(recipe, config, model, recipe.tokenizer)
+    forecast = ranks.on_leader(forecaster.answer if forecaster else Forecast)
+    if config.ddp_find_unused_parameters is None and forecast.uses_every_weight:
+        config.ddp_find_unused_parameters = False  # with an adapter, DDP would search the graph after every slice
+    trainer = build_trainer(recipe, config, model, recipe.tokenizer, ranks.on_gpu)
 
     trained = trained_dtype(spec, dtype)
     with as_bad_input("training.args.optim", ValueError, ImportError):
@@ -67,12 +80,11 @@ def run(launch: Launch, reporter: Reporter) -> None:
     context.share_warnings()
     preflight.before_training(sizes)
 
-    if getattr(trainer, "padding_free", False):
-        trainer.add_callback(PaddingFreeCheck(trainer, ranks, dtype))
-    if spec.recovery.rehearse:
-        trainer.add_callback(Rehearsal(trainer, context))
     engine = Engine(trainer, context, origin, preflight)
-    trainer.train_on(engine, data, schedule)
+    trainer.add_callback(sizer := Sizer(engine, forecast.cost, preflight.share_of_rank))
+    if spec.recovery.rehearse:
+        trainer.add_callback(Rehearsal(trainer, context, sizer))
+    trainer.train_on(engine, data, schedule, partial(settle_layout, recipe, trainer, dtype))
     if trainer.state.global_step != steps:
         raise RuntimeError(f"training stopped at step {trainer.state.global_step} of {steps}")
 
@@ -100,6 +112,15 @@ def _read_job(context: Context) -> tuple[Recipe, Data, Origin]:
 
     prepared, origin = context.ranks.on_leader(examined)
     return recipe, open_data(recipe, prepared, length), origin
+
+
+def _limits(context: Context, preflight: Preflight) -> Limits:
+    """The memory that is there, on the rank that has the least. Other processes may hold a part of a GPU."""
+    ranks, cap = context.ranks, amount(context.spec.device_memory_limit or 0)
+    caps = [Limit(cap, is_cap=True)] if cap else []
+    if ranks.on_gpu:
+        return [*caps, Limit(min(ranks.gather(torch.cuda.mem_get_info(ranks.device)[0])), is_cap=False)]
+    return [*caps, HostShare(preflight.share_for_tensors)]
 
 
 def _export_check(trainer: SlicedTrainer, recipe: Recipe, sizes: Sizes, preflight: Preflight) -> ExportCheck:

@@ -1,0 +1,120 @@
+"""Keeps a job's slices as large as its memory allows: from the cost model at first, and then from measured peaks."""
+
+import logging
+
+from transformers import TrainerCallback, TrainerState
+
+from tuneguard.api.spec import Remedy
+from tuneguard.api.status import Settings
+from tuneguard.recovery.start import first_settings
+from tuneguard_trainer.engine.engine import Engine
+from tuneguard_trainer.engine.slicing import budgets
+from tuneguard_trainer.engine.slicing.budgets import WORTH_RAISING, Budgets, Corrector, Measurement
+from tuneguard_trainer.engine.slicing.costs import ALLOCATOR_SHARE, MALLOC_SHARE, MemoryCost
+from tuneguard_trainer.runtime.device_memory import Lap
+
+log = logging.getLogger("tuneguard")
+
+QUIET_STEPS, BACKOFF = 10, 4
+"""A budget may rise after so many steps in which nothing ran out, and waits longer each time that it falls again."""
+_LOWERING = {Remedy.REDUCE_BATCH, Remedy.ACTIVATION_CHECKPOINTING, Remedy.TRUNCATE}
+
+
+class Sizer(TrainerCallback):
+    """Every rank has one, and they agree on the least that any of them can hold."""
+
+    def __init__(self, engine: Engine, cost: MemoryCost | None, host_share: int) -> None:
+        """`host_share` is the rank's limit on a CPU that has no deviceMemoryLimit."""
+        context = self._context = engine.context
+        self._retrier, self._meter, self.cost, self._host_share = engine.retrier, engine.meter, cost, host_share
+        is_resident = not context.ranks.on_gpu and context.spec.device_memory_limit is None
+        self._corrector = Corrector(cost, MALLOC_SHARE if is_resident else ALLOCATOR_SHARE)
+        falls = {it.reached_step or 0 for it in context.launch.job.status.attempts if _LOWERING & set(it.remedies)}
+        self._patience, self._quiet, self._has_risen = QUIET_STEPS * BACKOFF ** max(len(falls) - 1, 0), 0, False
+        self._is_lowered, self._recoveries = bool(falls), 0
+
+        given = self._retrier.settings
+        first = budgets.planned(context.spec, given, cost)
+        if self._is_lowered:
+            lowered = budgets.budgets_of(given)
+            least = {kind: min(most, lowered.get(kind, most)) for kind, most in budgets.budgets_of(first).items()}
+            first = budgets.with_budgets(first, least)
+        self._retrier.resize(first)
+        log.info("%s", _told(first))
+
+    def before_rehearsal(self) -> Lap:
+        self._meter.take_fullest()
+        return self._meter.at_rest()
+
+    def after_rehearsal(self, rest: Lap, is_complete: bool) -> None:
+        """Only CUDA counts every byte. On a CPU a peak misses the pages that were reserved and never written."""
+        settings, context = self._retrier.settings, self._context
+        was_lowered = self._is_lowered or bool(context.reporter.heartbeat.recoveries)
+        may_raise = is_complete and context.ranks.on_gpu and not was_lowered
+        current = budgets.budgets_of(settings)
+        corrected = self._corrector.after_rehearsal(current, self._measured(rest), self._free(rest), may_raise)
+        if context.spec.training.token_budget:
+            kind = bool(settings.activation_checkpointing)
+            corrected[kind] = current[kind]
+        self._adopt(self._agreed(corrected), "After the rehearsal")
+
+    def on_step_begin(self, args: object, state: TrainerState, *_: object, **__: object) -> None:
+        reporter = self._context.reporter
+        if len(reporter.heartbeat.recoveries) > self._recoveries:
+            self._patience *= BACKOFF if self._has_risen else 1
+            self._recoveries, self._quiet, self._has_risen = len(reporter.heartbeat.recoveries), 0, False
+            self._meter.take_fullest()
+        self._quiet += 1
+        # Should the larger slices not fit after all, that must cost no step.
+        is_safe = self._retrier.can_repeat_a_step or reporter.has_committed(state.global_step)
+        if self._quiet > self._patience and is_safe:
+            self._quiet = 1
+            self._rise()
+
+    def _rise(self) -> None:
+        current, most = budgets.budgets_of(self._retrier.settings), self._most()
+        if all(budget >= most[kind] for kind, budget in current.items()):
+            return
+        rest = self._meter.at_rest()
+        fitting = self._agreed(self._corrector.after_steps(current, self._measured(rest), self._free(rest)))
+        risen = {
+            kind: fitting[kind]
+            for kind, budget in current.items()
+            if budget < most[kind] and fitting[kind] >= min(WORTH_RAISING * budget + 1, most[kind])
+        }
+        self._has_risen |= bool(risen)
+        self._adopt(risen, "There is room for more")
+
+    def _most(self) -> Budgets:
+        """Beyond these, a budget would change nothing."""
+        settings, ceiling = self._retrier.settings, first_settings(self._context.spec).token_budget
+        largest = self.cost.largest if self.cost else ceiling
+        return {False: largest} | {bool(settings.activation_checkpointing): min(ceiling, largest)}
+
+    def _agreed(self, own: Budgets) -> Budgets:
+        """The least of any rank. A budget that rises goes no higher than is of use."""
+        current, most = budgets.budgets_of(self._retrier.settings), self._most()
+        everyones = self._context.ranks.gather(own)
+        return {kind: min(max(most[kind], current[kind]), *(each[kind] for each in everyones)) for kind in own}
+
+    def _adopt(self, changed: Budgets, occasion: str) -> None:
+        if (settings := budgets.with_budgets(self._retrier.settings, changed)) != self._retrier.settings:
+            self._retrier.resize(settings)
+            log.info("%s: %s", occasion, _told(settings))
+
+    def _measured(self, rest: Lap) -> list[Measurement]:
+        always = bool(self._retrier.settings.activation_checkpointing)
+        return [
+            Measurement(shape.tokens, always if shape.recomputes is None else shape.recomputes, peak - rest.used)
+            for shape, peak in self._meter.take_fullest()
+        ]
+
+    def _free(self, rest: Lap) -> int:
+        return (rest.limit or self._host_share) - rest.used
+
+
+def _told(settings: Settings) -> str:
+    told = f"A slice holds at most {settings.token_budget:,} tokens"
+    if settings.recompute_above is not None:
+        return f"{told}, and recomputes its activations only above {settings.recompute_above:,}."
+    return f"{told}, and {'recomputes' if settings.activation_checkpointing else 'keeps'} its activations."
