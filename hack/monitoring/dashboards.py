@@ -221,7 +221,7 @@ def _memory(board: dashboard.Dashboard) -> None:
 def _data(board: dashboard.Dashboard) -> None:
     board.with_row(dashboard.Row("Data"))
     for title, description, unit, name in (
-        ("Slice size", "Padded tokens in the slice that was running.", "short", "slice_tokens"),
+        ("Slice size", "Tokens in the slice that was running, with any padding.", "short", "slice_tokens"),
         ("Memory for each token", "The slope of a slice's peak against its tokens.", "bytes", "memory_per_token_bytes"),
     ):
         board.with_panel(graph(title, description, unit, {"rank {{rank}}": _rank(name)}))
@@ -234,6 +234,12 @@ def _gpu(board: dashboard.Dashboard) -> None:
         "used, rank {{rank}}": _rank("device_memory_used_bytes"),
         "limit, rank {{rank}}": _rank("device_memory_capacity_bytes"),
     }
+    errors = {
+        "corrected, rank {{rank}}": _rank("device_ecc_corrected_errors_total"),
+        "uncorrected, rank {{rank}}": _rank("device_ecc_uncorrected_errors_total"),
+    }
+    xids = {"errors, rank {{rank}}": _rank("device_xid_errors_total")}
+    busy = {"rank {{rank}}": _rank("device_utilization_ratio")}
     board.with_row(dashboard.Row("GPU"))
     for title, description, unit, lines in (
         (
@@ -244,18 +250,38 @@ def _gpu(board: dashboard.Dashboard) -> None:
         ),
         ("Allocator retries", "Times a minute that it freed its cache.", "short", {"rank {{rank}}": retries}),
         ("The whole card", "In use by all processes, from NVML.", "bytes", card),
+        ("Utilization", "The share of time in which a kernel ran. One that waits counts too.", "percentunit", busy),
+        ("ECC errors", "Since the driver was loaded.", "none", errors),
+        ("Xid errors", "Critical ones, in this attempt.", "none", xids),
     ):
         board.with_panel(graph(title, description, unit, lines, width=8).no_value("No GPU"))
 
 
 def _training(board: dashboard.Dashboard) -> None:
     losses = {"training": _job("loss"), "evaluation": _job("eval_loss")}
-    throughput = {"tokens a second": f"max(rate({_of('tokens_total')}[$__rate_interval]))"}
     steps = {"finished": _job("step"), "committed": _job("committed_step")}
     board.with_row(dashboard.Row("Training"))
-    board.with_panel(graph("Loss", "Of the last step, and of the last evaluation.", "none", losses, width=8))
-    board.with_panel(graph("Throughput", "Over all ranks, without padding.", "short", throughput, width=8))
-    board.with_panel(graph("Steps", "A kill loses those since the last commit.", "none", steps, width=8))
+    board.with_panel(graph("Loss", "Of the last step, and of the last evaluation.", "none", losses))
+    board.with_panel(graph("Steps", "A kill loses those since the last commit.", "none", steps))
+
+
+def _speed(board: dashboard.Dashboard) -> None:
+    tokens, padded, waiting = (
+        f"max(rate({_of(name)}[$__rate_interval]))"
+        for name in ("tokens_total", "padded_tokens_total", "waiting_seconds_total")
+    )
+    board.with_row(dashboard.Row("Speed"))
+    for title, description, unit, lines in (
+        ("Throughput", "Over all ranks, without padding.", "short", {"tokens a second": tokens}),
+        (
+            "Useful share",
+            "The data's own tokens, of all that ran. The rest is padding.",
+            "percentunit",
+            {"useful": f"{tokens} / ({padded} > 0)"},
+        ),
+        ("Waiting", "The share of its time that the mean rank waits for others.", "percentunit", {"waiting": waiting}),
+    ):
+        board.with_panel(graph(title, description, unit, lines, width=8))
 
 
 def one_job() -> Dashboard:
@@ -270,6 +296,6 @@ def one_job() -> Dashboard:
         .annotation(marks("Failed attempts", "red", "An attempt ended", ended).use_value_for_time(True))
         .annotation(marks("Recoveries in a step", "orange", "Recovered with no relaunch", rose))
     )
-    for section in (_summary, _memory, _training, _data, _gpu):
+    for section in (_summary, _memory, _training, _speed, _data, _gpu):
         section(board)
     return _finish(board)

@@ -11,7 +11,8 @@ from tuneguard.api.status import Cause
 from tuneguard.recovery.decide import reopen
 from tuneguard.recovery.diagnosis import Evidence, diagnose, failure
 from tuneguard.recovery.observation import Node, Obstacle
-from tuneguard_trainer.engine.slicing import SliceLimits, plan_step
+from tuneguard_trainer.engine.slicing.limits import SliceLimits
+from tuneguard_trainer.engine.slicing.step import plan_step
 
 RUNNING = Node(running=True)
 LOST_PEER = failure(Cause.COLLECTIVE_TIMEOUT, "connection closed", heartbeat())

@@ -15,8 +15,9 @@ from tuneguard.api.records import Activity
 from tuneguard_trainer.data.schedule import Schedule
 from tuneguard_trainer.engine.divergence import MAX_BAD_STEPS, DivergenceWatch
 from tuneguard_trainer.engine.retry import free_step_memory
-from tuneguard_trainer.engine.slicing import SliceLimits, plan_step
-from tuneguard_trainer.engine.worst_slices import worst_slices
+from tuneguard_trainer.engine.slicing.limits import SliceLimits
+from tuneguard_trainer.engine.slicing.step import plan_step
+from tuneguard_trainer.engine.slicing.worst import worst_slices
 from tuneguard_trainer.runtime.errors import Diverged
 from tuneguard_trainer.runtime.heartbeat import Pace
 

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 from tuneguard_trainer.data.schedule import Schedule
 from tuneguard_trainer.data.tokens import IGNORED, Row, Tokens
-from tuneguard_trainer.engine.slicing import SliceLimits, plan_step, slice_overhead
+from tuneguard_trainer.engine.slicing.limits import SliceLimits
+from tuneguard_trainer.engine.slicing.step import plan_step
 
 LIMITS = st.builds(SliceLimits, st.integers(1, 12), st.integers(1, 400), st.integers(0, 60))
 

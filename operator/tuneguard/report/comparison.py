@@ -27,10 +27,13 @@ class Slice(NamedTuple):
     tokens: int
     rows: int
     remedies: tuple[Remedy, ...]
+    keeps_activations: bool
 
     def __str__(self) -> str:
-        shape = SliceShape(rows=self.rows, length=self.tokens // self.rows)
-        return f"{shape}, after {' and '.join(self.remedies)}" if self.remedies else str(shape)
+        length, uneven = divmod(self.tokens, self.rows)
+        told = str(SliceShape(rows=self.rows, length=length or 1, flat_tokens=self.tokens if uneven else None))
+        told += ", without checkpointing" * self.keeps_activations
+        return f"{told}, after {' and '.join(self.remedies)}" if self.remedies else told
 
 
 class Pair(NamedTuple):
@@ -83,7 +86,8 @@ def _slice_peaks(run: Run) -> dict[Slice, int]:
                 for event in shrinking
                 if event.attempt < attempt or (event.attempt == attempt and 0 < (event.recovery or 0) <= key.recoveries)
             }
-            piece = Slice(key.rows * key.length, key.rows, tuple(each for each in _SHRINKING if each in applied))
+            remedies = tuple(each for each in _SHRINKING if each in applied)
+            piece = Slice(key.tokens, key.rows, remedies, key.keeps_activations)
             peaks[piece] = max(peak, peaks.get(piece, 0))
     return peaks
 
@@ -136,7 +140,7 @@ def _judge(found: Comparison, old: dict[Slice, int], new: dict[Slice, int]) -> N
 
 def _chart(old: dict[Slice, int], new: dict[Slice, int]) -> Chart:
     widest = max(each.tokens for each in old | new)
-    x = count_axis(1.04 * widest, "padded tokens in the slice")
+    x = count_axis(1.04 * widest, "tokens in the slice")
     chart = Chart("Peak memory by slice size", x, bytes_axis(max(*old.values(), *new.values())))
     chart.caption = "Each dot is the highest peak of a slice of about that size, whether or not both runs had one."
 

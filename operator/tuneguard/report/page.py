@@ -14,6 +14,7 @@ from tuneguard.report import story
 from tuneguard.report.comparison import compare
 from tuneguard.report.memory_charts import memory_charts
 from tuneguard.report.run import Run
+from tuneguard.report.speed_chart import speed_chart
 from tuneguard.report.training_charts import length_chart, loss_chart
 
 MAX_TEXT = 2000
@@ -41,6 +42,7 @@ def render(run: Run, other: Run | None = None) -> str:
         "story": story,
         "memory_charts": memory_charts,
         "loss_chart": loss_chart,
+        "speed_chart": speed_chart,
         "length_chart": length_chart,
     }
     style = files(__package__).joinpath("templates/style.css").read_text(encoding="utf-8")

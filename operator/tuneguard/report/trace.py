@@ -53,8 +53,19 @@ class Envelope:
 
 class SliceKey(NamedTuple):
     rows: int
-    length: int
+    tokens: int
     recoveries: int
+    keeps_activations: bool = False
+    """By the job's own choice."""
+
+
+class Work(NamedTuple):
+    """Of one step."""
+
+    tokens: int
+    padded_tokens: int
+    seconds: float
+    waiting_seconds: float | None
 
 
 @dataclass
@@ -70,6 +81,8 @@ class Trace:
     highest: dict[int, StepSample] = field(default_factory=dict)
     """By rank."""
     losses: dict[int, float] = field(default_factory=dict)
+    work: dict[int, Work] = field(default_factory=dict)
+    """By step."""
     slice_peaks: dict[SliceKey, int] = field(default_factory=dict)
     recovered_by: dict[int, float] = field(default_factory=dict)
     """For a number of recoveries, the time of the first sample that had that many."""
@@ -90,8 +103,10 @@ class Trace:
             self.highest[sample.rank] = sample
         if sample.loss is not None:
             self.losses[sample.step] = sample.loss
+        if sample.rank == 0 and sample.seconds and sample.seconds > 0 and 0 < sample.tokens <= sample.padded_tokens:
+            self.work[sample.step] = Work(sample.tokens, sample.padded_tokens, sample.seconds, sample.waiting_seconds)
         if sample.slice and sample.slice_peak:
-            key = SliceKey(sample.slice.rows, sample.slice.length, sample.recoveries)
+            key = SliceKey(sample.slice.rows, sample.slice.tokens, sample.recoveries, sample.slice.recomputes is False)
             self.slice_peaks[key] = max(sample.slice_peak, self.slice_peaks.get(key, 0))
         self.recovered_by.setdefault(sample.recoveries, sample.time)
 

@@ -12,7 +12,7 @@ from tuneguard.api.status import Settings
 from tuneguard_trainer.builder.recipe import Recipe
 from tuneguard_trainer.compat import sharding
 from tuneguard_trainer.compat.models import leave_casting_to_autocast
-from tuneguard_trainer.compat.trainers import score_only_trained_tokens
+from tuneguard_trainer.compat.trainers import NARROW_TILE, narrow_loss_tiles, score_only_trained_tokens
 from tuneguard_trainer.data.schedule import Schedule
 from tuneguard_trainer.engine.slicing.costs import TimeCost
 from tuneguard_trainer.engine.trainer import SlicedTrainer
@@ -67,6 +67,7 @@ def build_trainer(
         )
     keep_master_weights(spec, model)
     score_only_trained_tokens()
+    narrow_loss_tiles(not on_gpu and recipe.base.vocabulary > NARROW_TILE)
     if config.fp16 and config.use_cpu and not spec.zero_stage:  # DeepSpeed casts the weights in place of each operation
         sharding.allow_float16_on_cpu(trainer.accelerator)
     if trainer.accelerator.native_amp and not spec.zero_stage:

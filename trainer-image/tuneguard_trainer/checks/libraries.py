@@ -29,6 +29,16 @@ def unknown_libraries(spec: Spec, args: dict[str, Any]) -> Iterator[str]:
         yield f"export.push: there is no file system {protocol}://{did_you_mean(protocol, known)}"
 
 
+def unused_kernels(spec: Spec) -> Iterator[str]:
+    """Fused kernels that are installed, each with the setting that turns it on. They round differently, so none is."""
+    if find_spec("liger_kernel") and spec.training.args.get("use_liger_kernel") is None:
+        yield "Liger's fused layers are installed. training.args.use_liger_kernel: true turns them on."
+    packages = {"flash_attn_interface": "flash_attention_3", "flash_attn": "flash_attention_2"}
+    name = next((name for package, name in packages.items() if find_spec(package)), None)
+    if name and spec.model.attn_implementation is None:
+        yield f"FlashAttention is installed. model.attnImplementation: {name} turns it on."
+
+
 def missing_libraries(spec: Spec, args: dict[str, Any]) -> Iterator[str]:
     for name in _trackers(args):
         if name in INTEGRATION_TO_CALLBACK and name not in get_available_reporting_integrations():

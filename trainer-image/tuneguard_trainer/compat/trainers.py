@@ -17,6 +17,10 @@ from transformers.integrations.deepspeed import deepspeed_load_checkpoint
 
 from tuneguard_trainer.compat.overriding import overriding
 
+_TRL_UTILS = import_module("trl.trainer.utils")
+NARROW_TILE, _USUAL_TILE = 4096, _TRL_UTILS._CHUNKED_LOGPROB_CHUNK_SIZE
+"""In tokens of the vocabulary."""
+
 
 @contextmanager
 def slice_metrics(trainer: Trainer, mode: str) -> Iterator[dict[str, list[float]]]:
@@ -28,7 +32,12 @@ def slice_metrics(trainer: Trainer, mode: str) -> Iterator[dict[str, list[float]
 
 def score_only_trained_tokens() -> None:
     """TRL does so on a GPU. On a CPU it scores prompts and padding against the whole vocabulary too, and drops them."""
-    setattr(import_module("trl.trainer.utils"), "_use_triton", lambda _: True)  # noqa: B010 - the name is not exported
+    setattr(_TRL_UTILS, "_use_triton", lambda _: True)  # noqa: B010 - the name is not exported
+
+
+def narrow_loss_tiles(is_narrow: bool) -> None:
+    """Without Triton, TRL's loss holds about seven copies of a tile. At its usual width they outweigh a small model."""
+    setattr(_TRL_UTILS, "_CHUNKED_LOGPROB_CHUNK_SIZE", NARROW_TILE if is_narrow else _USUAL_TILE)  # noqa: B010
 
 
 def record_metric(trainer: Trainer, name: str, value: float) -> None:

@@ -16,6 +16,7 @@ from tuneguard_trainer.builder.recipe import Recipe, recipe_for
 from tuneguard_trainer.builder.trainer import build_config, build_trainer
 from tuneguard_trainer.checkpoints.store import RULES, Origin
 from tuneguard_trainer.checks.job import examine, summary
+from tuneguard_trainer.checks.libraries import unused_kernels
 from tuneguard_trainer.data.rows import Data, Prepared
 from tuneguard_trainer.engine.context import Context
 from tuneguard_trainer.engine.engine import Engine
@@ -76,6 +77,8 @@ def run(launch: Launch, reporter: Reporter) -> None:
         sizes = sizes_of(model, dtype, stored, trained, bytes_per_element(trainer, trained))
     told = summary(recipe, sizes.trained, sizes.trained + sizes.frozen, steps)
     log.info("%s", told)
+    for offer in unused_kernels(spec) if ranks.on_gpu else ():
+        log.info("%s", offer)
     reporter.will_train(told)
     context.share_warnings()
     preflight.before_training(sizes)
