@@ -1,4 +1,4 @@
-"""Measures what one more slice costs, in tokens: the figure that `slicing.slice_overhead` gives for this device.
+"""Measures what one more slice costs, in tokens: the figure that `TimeCost.overhead` has for this device.
 
     python benchmarks/slice_overhead.py [--model NAME]
 

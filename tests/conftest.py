@@ -1,4 +1,5 @@
 import os
+from importlib import import_module
 
 import pytest
 
@@ -19,3 +20,11 @@ def tiny_model(tmp_path_factory):
 @pytest.fixture
 def job(tmp_path, tiny_model):
     return LocalJob(tmp_path, tiny_model)
+
+
+@pytest.fixture
+def unpatched_trl(monkeypatch):
+    """For a test that builds a trainer. Other tests take the TRL of this process as their reference."""
+    utils = import_module("trl.trainer.utils")
+    for name in ("_use_triton", "_CHUNKED_LOGPROB_CHUNK_SIZE"):
+        monkeypatch.setattr(utils, name, getattr(utils, name))

@@ -14,10 +14,10 @@ from typing import Annotated, Any
 import torch
 import typer
 from benchmarks.hand_tuning import report
-from benchmarks.hand_tuning.contenders import Rivals, race
+from benchmarks.hand_tuning.contenders import Rivals, race, skewed_and_mixed
 from benchmarks.hand_tuning.model import SMOLLM2, fetch_model
 from benchmarks.hand_tuning.processes import Broken
-from benchmarks.hand_tuning.rows import like_alpaca, long_tail, made_up, sample_of
+from benchmarks.hand_tuning.rows import a_quarter_long, like_alpaca, long_tail, made_up, sample_of
 from benchmarks.hand_tuning.step_time import WARM_UP_STEPS, step_times
 from benchmarks.hand_tuning.workload import Workload
 from transformers import AutoConfig
@@ -30,6 +30,7 @@ class Part(StrEnum):
     LONG_TAIL = "long-tail"
     FILE = "file"
     EQUAL = "equal"
+    TWO_RANKS = "two-ranks"
 
 
 @dataclass(frozen=True)
@@ -41,8 +42,14 @@ class Size:
 
 
 CPU_LIMIT, GPU_LIMIT = "1Gi", "4Gi"
-CPU_SIZES = {Part.LONG_TAIL: Size(12, 16, 20), Part.FILE: Size(8, 4, 768), Part.EQUAL: Size(24, 4, 24)}
-GPU_SIZES = {Part.LONG_TAIL: Size(40, 64, 192), Part.FILE: Size(40, 128, 2048), Part.EQUAL: Size(100, 16, 1024)}
+CPU_SIZES = {
+    Part.LONG_TAIL: Size(26, 16, 20),
+    Part.FILE: Size(14, 4, 768),
+    Part.EQUAL: Size(24, 4, 24),
+    Part.TWO_RANKS: Size(10, 16, 20),
+}
+# The target on a GPU is for the first, so a run that is cut short has it.
+GPU_SIZES = {Part.FILE: Size(40, 128, 2048), Part.LONG_TAIL: Size(40, 64, 192), Part.EQUAL: Size(100, 16, 1024)}
 
 
 def main(
@@ -55,29 +62,37 @@ def main(
     batch_size: Annotated[int | None, typer.Option(min=1)] = None,
     length: Annotated[int | None, typer.Option(min=2, help="A made-up row's usual tokens, or a file's most.")] = None,
     memory_limit: Annotated[str | None, typer.Option(help="As deviceMemoryLimit.")] = None,
-    restarts: Annotated[int, typer.Option(min=0, help="How often (e) is restarted.")] = 1,
-    rivals: Annotated[Rivals, typer.Option(help="Who runs beside (a) and (b).")] = Rivals.USUAL,
-    tries: Annotated[int | None, typer.Option(min=1, help="Time only so many of TRL's micro-batches.")] = None,
+    resident_limit: Annotated[str | None, typer.Option(help="On a CPU: a container's limit, in its place.")] = None,
+    runs: Annotated[int, typer.Option(min=1, help="How often each contender runs. The median counts.")] = 3,
+    rivals: Annotated[Rivals, typer.Option(help="Who runs beside (a) and (b).")] = Rivals.PACKING,
+    tries: Annotated[int | None, typer.Option(min=1, help="Time only so many of a contender's settings.")] = None,
     json_file: Annotated[Path | None, typer.Option("--json", dir_okay=False, help="Write the figures here.")] = None,
 ) -> None:
     """Run Tuneguard beside hand-tuned TRL, and print Markdown tables. docs/benchmarks.md gives the method."""
     on_gpu = torch.cuda.is_available()
-    limit = memory_limit or (GPU_LIMIT if on_gpu else CPU_LIMIT)
+    if resident_limit and (on_gpu or memory_limit):
+        raise typer.BadParameter("it is for a CPU, and replaces --memory-limit", param_hint="--resident-limit")
+    limit = resident_limit or memory_limit or (GPU_LIMIT if on_gpu else CPU_LIMIT)
     try:
         amount(limit)
     except ValueError as error:
-        raise typer.BadParameter(str(error), param_hint="--memory-limit") from None
+        raise typer.BadParameter(
+            str(error), param_hint="--resident-limit" if resident_limit else "--memory-limit"
+        ) from None
     dtype = "bfloat16" if on_gpu and torch.cuda.is_bf16_supported(including_emulation=False) else "float32"
     chosen = {"steps": steps, "batch_size": batch_size, "length": length}
+    usual = GPU_SIZES if on_gpu else CPU_SIZES
+    if part and (absent := set(part) - usual.keys()):
+        raise typer.BadParameter(f"{min(absent)} runs only on a CPU", param_hint="--part")
     sizes = {
-        each: replace(size, **{name: value for name, value in chosen.items() if value})
-        for each, size in (GPU_SIZES if on_gpu else CPU_SIZES).items()
-        if each in (part or Part)
+        each: replace(usual[each], **{name: value for name, value in chosen.items() if value}) for each in part or usual
     }
     with TemporaryDirectory(prefix="hand-tuning-") as folder:
         scratch = Path(folder)
         weights, model_name = fetch_model(model, data, scratch)
         workloads = {each: _workload(each, size, data, weights, dtype, limit, scratch) for each, size in sizes.items()}
+        for each in workloads.keys() & {Part.LONG_TAIL, Part.FILE}:
+            workloads[each] = replace(workloads[each], is_resident=bool(resident_limit))
         device = torch.cuda.get_device_name() if on_gpu else f"{os.cpu_count()} CPU cores"
         libraries = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "trl"))
         setting = f"{model_name}, with LoRA, in {dtype} on {device}; {libraries}."
@@ -89,7 +104,10 @@ def main(
                 times = step_times(workload, scratch, on_gpu)
                 text, record[each] = report.step_times_markdown(times), report.step_times_record(times)
             else:
-                result = race(workload, scratch, on_gpu, restarts, rivals, tries)
+                if each is Part.TWO_RANKS:
+                    result = skewed_and_mixed(workload, scratch, runs)
+                else:
+                    result = race(workload, scratch, on_gpu, runs, rivals, tries)
                 text, record[each] = report.race_markdown(result), report.race_record(result)
             print(text, flush=True)
             if json_file:
@@ -102,7 +120,11 @@ def _workload(
     count, vocabulary = size.steps * size.batch_size, AutoConfig.from_pretrained(model).get_text_config().vocab_size
     if part is Part.EQUAL:
         rows = made_up([size.length] * (count + WARM_UP_STEPS * size.batch_size), vocabulary, prompt_share=0)
-        return Workload("Equal rows", rows, size.batch_size, model, dtype, memory_limit=None)
+        alike = {"activation_checkpointing": False}  # as Tuneguard would choose, so that only its overhead shows
+        return Workload("Equal rows", rows, size.batch_size, model, dtype, memory_limit=None, args=dict(alike))
+    if part is Part.TWO_RANKS:
+        rows = a_quarter_long(count, size.length, vocabulary)
+        return Workload("Two ranks", rows, size.batch_size, model, dtype, memory_limit=None, ranks=2)
     if part is Part.FILE:
         if data is None:
             rows = like_alpaca(count, size.length, vocabulary)

@@ -1,78 +1,111 @@
-"""Runs each way of training one workload."""
+"""Runs each way of training one workload, in turns."""
 
 import sys
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
 
+from benchmarks.hand_tuning import search
 from benchmarks.hand_tuning.processes import FINISHED, Broken, Outcome, PlainRun, TuneguardRun
+from benchmarks.hand_tuning.search import Trial
 from benchmarks.hand_tuning.workload import Workload
 from safetensors.torch import load_file
 
-from tuneguard_trainer.engine.slicing.costs import TimeCost
-
 TUNEGUARD, HAND_TUNED = "(a) Tuneguard, no tuning", "(b) TRL, fastest fixed micro-batch"
-RESTARTED = "(e) TRL, restarted unchanged"
-GPU_PROBES_AT_ONCE = 6
+EXPERT, PACKING = "(c) TRL, an expert's settings", "(d) TRL, packing"
+AUTOMATIC, RESTARTED = "(e) TRL, auto_find_batch_size", "(f) TRL, restarted unchanged"
 AUTO_PATIENCE = 3
 """auto_find_batch_size is stopped at this multiple of the hand-tuned time."""
-OTHER_SAMPLERS: dict[str, dict[str, object]] = {
-    "(c) TRL, length grouping": {"train_sampling_strategy": "group_by_length"},
-    "TRL, batch_rebalance": {"train_sampling_strategy": "batch_rebalance"},
-    "TRL, padding_free": {"padding_free": True},
-}
 
 
 class Rivals(StrEnum):
+    """Each adds to the one before."""
+
     NONE = "none"
+    EXPERT = "expert"
     PACKING = "packing"
-    USUAL = "usual"
     MORE = "more"
 
 
-@dataclass(frozen=True)
+@dataclass
 class Entry:
     contender: str
     settings: str
-    outcome: Outcome
+    outcomes: list[Outcome]
+    again: Callable[[], Outcome] | None = None
     distance: float | None = None
+
+    @property
+    def outcome(self) -> Outcome:
+        """The median run, unless one did not finish."""
+        ranked = sorted(self.outcomes, key=lambda each: each.wall_seconds)
+        return next((each for each in ranked if each.ending != FINISHED), ranked[len(ranked) // 2])
 
 
 @dataclass(frozen=True)
 class Race:
     workload: Workload
     entries: list[Entry]
-    search: dict[int, Outcome]
-    """Each micro-batch that was tried and lost."""
+    search: dict[str, Outcome] = field(default_factory=dict)
+    """The settings that were tried and lost."""
 
 
-def race(workload: Workload, scratch: Path, on_gpu: bool, restarts: int, rivals: Rivals, tries: int | None) -> Race:
-    # Going first, these runs also warm the file cache for the others. They are not timed, so they can share a GPU.
-    with ThreadPoolExecutor(GPU_PROBES_AT_ONCE if on_gpu else 1) as pool:
-        start = pool.submit(PlainRun(workload, scratch, num_train_epochs=0).outcome)
-        fitting, search = _probe(workload, scratch, pool)
-        untrained = start.result()
-        pool.shutdown(cancel_futures=True)
-    search |= _time_widths(workload, scratch, fitting, TimeCost.on(on_gpu).overhead, tries)
-    finished = [width for width, outcome in search.items() if outcome.ending == FINISHED]
-    if not finished:
-        raise Broken(f"One row of {workload.longest:,} tokens does not fit {workload.memory_limit}. Raise the limit.")
-    fastest = min(finished, key=lambda width: search[width].wall_seconds)
-    reference = search.pop(fastest)
+def race(workload: Workload, scratch: Path, on_gpu: bool, runs: int, rivals: Rivals, tries: int | None) -> Race:
+    untrained = PlainRun(workload, scratch, num_train_epochs=0).outcome()  # which also warms the file cache
+    lost: dict[str, Outcome] = {}
+    entries = [_tuneguard(TUNEGUARD, workload, scratch)]
+    families = {HAND_TUNED: search.with_defaults, EXPERT: search.as_an_expert, PACKING: search.packed}
+    for name, trials in list(families.items())[: list(Rivals).index(rivals) + 1]:
+        if (found := search.fastest(trials(workload), scratch, on_gpu, tries, lost)) is None:
+            raise Broken(
+                f"One row of {workload.longest:,} tokens does not fit {workload.memory_limit}. Raise the limit."
+            )
+        entries.append(Entry(name, str(found[0]), [found[1]], partial(found[0].run, scratch)))
+    _take_turns(entries, runs)
+    reference = entries[1].outcome
+    entries += _untuned(workload, scratch, reference) if rivals is Rivals.MORE else ()
+    for entry in entries:
+        if entry.outcome.ending == reference.ending == FINISHED:
+            entry.distance = distance(entry.outcome.output, reference.output, untrained.output)
+    return Race(workload, entries, lost)
+
+
+def skewed_and_mixed(workload: Workload, scratch: Path, runs: int) -> Race:
+    """Tuneguard twice, on the same steps: with each step's long rows first, and with them spread over its halves."""
+    steps = [sorted(rows, key=len, reverse=True) for rows in workload.micro_batches(workload.batch_size)]
+    orders = {"long rows first": steps, "evenly mixed": [rows[::2] + rows[1::2] for rows in steps]}
     entries = [
-        _told(Entry(TUNEGUARD, "", TuneguardRun(workload, scratch).outcome())),
-        Entry(HAND_TUNED, _split(workload, fastest), reference),
-        *map(_told, _rivals(workload, scratch, max(fitting), reference, restarts, rivals)),
+        _tuneguard(f"Tuneguard, {name}", replace(workload, rows=[row for rows in each for row in rows]), scratch)
+        for name, each in orders.items()
     ]
-    measured = [
-        replace(entry, distance=distance(entry.outcome.output, reference.output, untrained.output))
-        if entry.outcome.ending == FINISHED
-        else entry
-        for entry in entries
-    ]
-    return Race(workload, measured, dict(sorted(search.items())))
+    _take_turns(entries, runs)
+    return Race(workload, entries)
+
+
+def _tuneguard(name: str, workload: Workload, scratch: Path) -> Entry:
+    def run() -> Outcome:
+        outcome = TuneguardRun(workload, scratch).outcome()
+        print(f"  {name}: {outcome.wall_seconds:.1f} s, {outcome.ending}", file=sys.stderr)
+        return outcome
+
+    return Entry(name, "", [run()], run)
+
+
+def _take_turns(entries: list[Entry], runs: int) -> None:
+    """Each has run once. Every further round goes in the opposite order to the one before."""
+    for number in range(1, runs):
+        for entry in reversed(entries) if number % 2 else entries:
+            entry.outcomes += [entry.again()] if entry.again else []
+
+
+def _untuned(workload: Workload, scratch: Path, reference: Outcome) -> Iterator[Entry]:
+    whole = workload.batch_size
+    automatic = Trial(workload, whole, {"auto_find_batch_size": True})
+    yield Entry(AUTOMATIC, f"from {automatic}", [automatic.run(scratch, AUTO_PATIENCE * reference.wall_seconds)])
+    restarted = Trial(workload, whole, {"save_strategy": "steps", "save_steps": max(workload.steps // 10, 1)})
+    yield Entry(RESTARTED, str(restarted), [restarted.run(scratch, restarts=1)])
 
 
 def distance(output: Path, reference: Path, untrained: Path) -> float:
@@ -85,75 +118,3 @@ def distance(output: Path, reference: Path, untrained: Path) -> float:
         for other in (weights, before)
     )
     return float((apart / update) ** 0.5)
-
-
-def _fixed(workload: Workload, scratch: Path, width: int, **options: object) -> PlainRun:
-    accumulation = workload.batch_size // width
-    return PlainRun(
-        workload, scratch, per_device_train_batch_size=width, gradient_accumulation_steps=accumulation, **options
-    )
-
-
-def _split(workload: Workload, width: int) -> str:
-    return f"{width} x {workload.batch_size // width}"
-
-
-def _probe(workload: Workload, scratch: Path, pool: ThreadPoolExecutor) -> tuple[list[int], dict[int, Outcome]]:
-    """Tries each divisor of the batch on its worst micro-batch alone, until one runs out."""
-
-    def try_width(width: int) -> Outcome:
-        worst = max(workload.micro_batches(width), key=lambda rows: sorted(map(len, rows), reverse=True))
-        return _fixed(replace(workload, rows=worst, batch_size=width), scratch, width).outcome()
-
-    fitting, widths = [1], [each for each in range(2, workload.batch_size + 1) if workload.batch_size % each == 0]
-    for width, outcome in zip(widths, pool.map(try_width, widths), strict=True):
-        _told(Entry("probe", _split(workload, width), outcome))
-        if outcome.ending != FINISHED:
-            return fitting, {width: outcome}
-        fitting.append(width)
-    return fitting, {}
-
-
-def _time_widths(
-    workload: Workload, scratch: Path, widths: list[int], overhead: int, tries: int | None
-) -> dict[int, Outcome]:
-    """The likeliest goes first, so that the others can be stopped as soon as they have lost."""
-
-    def guess(width: int) -> int:
-        return sum(overhead + width * max(map(len, rows)) for rows in workload.micro_batches(width))
-
-    outcomes: dict[int, Outcome] = {}
-    for width in sorted(widths, key=guess)[:tries]:
-        best = min((each.wall_seconds for each in outcomes.values() if each.ending == FINISHED), default=None)
-        outcomes[width] = _fixed(workload, scratch, width).outcome(patience=best)
-        _told(Entry("TRL", _split(workload, width), outcomes[width]))
-    return outcomes
-
-
-def _rivals(
-    workload: Workload, scratch: Path, widest: int, reference: Outcome, restarts: int, rivals: Rivals
-) -> Iterator[Entry]:
-    if rivals is Rivals.NONE:
-        return
-    # A pack is as long as the longest row, and a step keeps about as many tokens as it had.
-    packs = max(round(workload.tokens / workload.steps / workload.longest), 1)
-    width = max(each for each in range(1, widest + 1) if packs % each == 0)
-    packed = _fixed(replace(workload, batch_size=packs), scratch, width, packing=True)
-    yield Entry("(c) TRL, packing", f"{width} x {packs // width} packs", packed.outcome())
-    if rivals is Rivals.PACKING:
-        return
-    for name, options in OTHER_SAMPLERS.items() if rivals is Rivals.MORE else ():
-        yield Entry(name, _split(workload, widest), _fixed(workload, scratch, widest, **options).outcome())
-
-    whole = workload.batch_size
-    automatic = _fixed(workload, scratch, whole, auto_find_batch_size=True)
-    patience = AUTO_PATIENCE * reference.wall_seconds
-    yield Entry("(d) TRL, auto_find_batch_size", f"from {whole} x 1", automatic.outcome(patience))
-    restarted = _fixed(workload, scratch, whole, save_strategy="steps", save_steps=max(workload.steps // 10, 1))
-    yield Entry(RESTARTED, f"{whole} x 1", restarted.outcome(restarts=restarts))
-
-
-def _told(entry: Entry) -> Entry:
-    outcome = entry.outcome
-    print(f"  {entry.contender} {entry.settings}: {outcome.wall_seconds:.1f} s, {outcome.ending}", file=sys.stderr)
-    return entry

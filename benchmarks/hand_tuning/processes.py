@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import re
 import subprocess
 import sys
@@ -15,11 +16,14 @@ from typing import Any
 import psutil
 from benchmarks.hand_tuning.workload import Workload
 
+from tuneguard.api.quantity import amount
 from tuneguard.api.status import OUT_OF_MEMORY, Status
+from tuneguard.guard.cgroup import resident
 from tuneguard.recovery.diagnosis import Evidence, diagnose
 from tuneguard.storage.output import OutputFolder
 
 FINISHED, RAN_OUT, STOPPED = "finished", "out of memory", "stopped"
+POLL_SECONDS = 0.05
 
 
 class Broken(Exception):
@@ -76,10 +80,12 @@ class Run:
     def timed(self, patience: float | None) -> tuple[str, float]:
         start = time.perf_counter()
         with self.started() as process:
-            try:
-                code = process.wait(patience)
-            except psutil.TimeoutExpired:
-                return STOPPED, time.perf_counter() - start
+            while (code := process.poll()) is None:
+                if time.perf_counter() - start > (patience or math.inf):
+                    return STOPPED, time.perf_counter() - start
+                if self.is_over_limit(process):
+                    return RAN_OUT, time.perf_counter() - start
+                time.sleep(POLL_SECONDS)
         seconds = time.perf_counter() - start
         if code and not self.ran_out():
             raise self.broken()
@@ -87,6 +93,10 @@ class Run:
 
     def ran_out(self) -> bool:
         raise NotImplementedError
+
+    def is_over_limit(self, process: psutil.Process) -> bool:
+        """Tuneguard's own guard holds it to a limit on resident memory."""
+        return False
 
     def broken(self) -> Broken:
         return Broken(f"{' '.join(self.command)} failed:\n{self.transcript.read_text(errors='replace')[-4000:]}")
@@ -143,6 +153,9 @@ class PlainRun(Run):
 
     def ran_out(self) -> bool:
         return diagnose(Evidence(output=self.transcript.read_text(errors="replace"))).cause in OUT_OF_MEMORY
+
+    def is_over_limit(self, process: psutil.Process) -> bool:
+        return self.workload.is_resident and resident(process.pid) > amount(self.workload.memory_limit or 0)
 
     def outcome(self, patience: float | None = None, restarts: int = 0) -> Outcome:
         launches = [self.timed(patience)]

@@ -11,23 +11,21 @@ from benchmarks.hand_tuning.workload import Workload
 
 COLUMNS = [
     "contender",
-    "micro-batch x accumulation",
+    "settings",
     "ending",
-    "launches",
     "wall s",
+    "each run",
     "loop s",
     "padded tokens",
     "steps",
-    "steps lost",
     "distance",
 ]
 
 
 def race_markdown(race: Race) -> str:
     table = [COLUMNS, ["---"] * len(COLUMNS), *map(_cells, race.entries)]
-    ours, theirs = (entry.outcome for entry in race.entries[:2])
-    lost = "; ".join(f"{width} {_fate(outcome)}" for width, outcome in race.search.items())
-    notes = [_speed(ours, theirs), f"Other micro-batches: {lost}."] if lost else [_speed(ours, theirs)]
+    lost = "; ".join(f"{settings} {_fate(outcome)}" for settings, outcome in race.search.items())
+    notes = [_speed(*race.entries), *([f"Other settings: {lost}."] if lost else [])]
     if any((entry.contender, entry.outcome.ending) == (RESTARTED, FINISHED) for entry in race.entries):
         notes.append("The whole batch fits, so nothing here had to recover: lower the memory limit.")
     lines = "\n".join(f"| {' | '.join(cells)} |" for cells in table)
@@ -47,11 +45,13 @@ def step_times_markdown(times: StepTimes) -> str:
 
 def race_record(race: Race) -> dict[str, Any]:
     entries = [
-        {"contender": entry.contender, "settings": entry.settings, "distance": entry.distance} | _figures(entry.outcome)
+        {"contender": entry.contender, "settings": entry.settings, "distance": entry.distance}
+        | {"each_run": [each.wall_seconds for each in entry.outcomes]}
+        | _figures(entry.outcome)
         for entry in race.entries
     ]
-    search = {width: _figures(outcome) for width, outcome in race.search.items()}
-    return _facts(race.workload) | {"contenders": entries, "other_micro_batches": search}
+    search = {settings: _figures(outcome) for settings, outcome in race.search.items()}
+    return _facts(race.workload) | {"contenders": entries, "other_settings": search}
 
 
 def step_times_record(times: StepTimes) -> dict[str, Any]:
@@ -64,7 +64,7 @@ def step_times_record(times: StepTimes) -> dict[str, Any]:
 
 
 def _facts(workload: Workload) -> dict[str, Any]:
-    names = ("name", "steps", "batch_size", "tokens", "longest", "memory_limit")
+    names = ("name", "steps", "batch_size", "tokens", "longest", "memory_limit", "is_resident")
     return {name: getattr(workload, name) for name in names}
 
 
@@ -76,7 +76,7 @@ def _heading(workload: Workload) -> str:
     return (
         f"### {workload.name}\n\n{workload.steps} steps of {workload.batch_size} rows, {workload.tokens:,} tokens. "
         f"Median row {statistics.median(map(len, workload.rows)):,.0f}, longest {workload.longest:,}. "
-        f"Memory limit: {workload.memory_limit or 'none'}."
+        f"Memory limit: {workload.memory_limit or 'none'}{', on resident memory' * workload.is_resident}."
     )
 
 
@@ -89,23 +89,26 @@ def _cells(entry: Entry) -> list[str]:
         entry.contender,
         entry.settings or "-",
         outcome.ending,
-        str(outcome.launches),
         shown(outcome.wall_seconds, ".1f"),
+        ", ".join(f"{each.wall_seconds:.0f}" for each in entry.outcomes),
         shown(outcome.loop_seconds, ".1f"),
         shown(outcome.padded_tokens, ","),
         str(outcome.step),
-        str(outcome.steps_lost),
         shown(entry.distance, ".1e"),
     ]
 
 
-def _speed(ours: Outcome, theirs: Outcome) -> str:
+def _speed(first: Entry, *others: Entry) -> str:
+    ours = first.outcome
     if ours.ending != FINISHED:
-        return "(a) did not finish."
-    wall = f"(a) is {theirs.wall_seconds / ours.wall_seconds:.2f} times as fast as (b) in wall time"
-    if ours.loop_seconds and theirs.loop_seconds:
-        wall += f", and {theirs.loop_seconds / ours.loop_seconds:.2f} times in the loop"
-    return f"{wall}. It spent {ours.rehearsal_seconds:.1f} s in rehearsal. Recoveries: {ours.recoveries}."
+        return "The first did not finish."
+    ratios = "; ".join(
+        f"{each.outcome.wall_seconds / ours.wall_seconds:.2f} times as fast as {each.contender}"
+        for each in others
+        if each.outcome.ending == FINISHED
+    )
+    rehearsal = f"It spent {ours.rehearsal_seconds:.1f} s in rehearsal"
+    return f"The first is {ratios}. {rehearsal}. Recoveries: {sum(each.recoveries for each in first.outcomes)}."
 
 
 def _fate(outcome: Outcome) -> str:

@@ -25,6 +25,12 @@ def long_tail(count: int, median: int, vocabulary: int) -> list[Tokens]:
     return made_up(lengths, vocabulary, prompt_share=0.5)
 
 
+def a_quarter_long(count: int, short: int, vocabulary: int) -> list[Tokens]:
+    rng = random.Random(SEED)
+    lengths = [round(short * (LONG_FROM if row % 4 == 0 else 1) * rng.uniform(0.7, 1.3)) for row in range(count)]
+    return made_up([max(each, 2) for each in lengths], vocabulary, prompt_share=0.5)
+
+
 def like_alpaca(count: int, most: int, vocabulary: int) -> list[Tokens]:
     rng = random.Random(SEED)
     lengths = [round(rng.gammavariate(ALPACA_SHAPE, ALPACA_MEAN / ALPACA_SHAPE)) for _ in range(count)]

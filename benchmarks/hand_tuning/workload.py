@@ -1,7 +1,7 @@
 """What all contenders share. It is written once, as a FineTuneJob, and plain TRL takes its settings from that too."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,10 @@ class Workload:
     model: Path
     dtype: str
     memory_limit: str | None
+    is_resident: bool = False
+    """The limit is on all of a process's resident memory, as a container's is. Otherwise it is deviceMemoryLimit."""
+    ranks: int = 1
+    args: dict[str, object] = field(default_factory=dict)
 
     @property
     def steps(self) -> int:
@@ -66,12 +70,15 @@ class Workload:
                 "batchSize": self.batch_size,
                 "maxLength": self.longest,
                 "learningRate": 2e-4,
-                "args": {"seed": 42, "logging_steps": 1},
+                "args": {"seed": 42, "logging_steps": 1} | self.args,
             },
+            "distributed": {"processesPerNode": self.ranks},
         }
         if torch.cuda.is_available():
-            spec["resources"] = {"limits": {"nvidia.com/gpu": 1}}
-        limit = {"deviceMemoryLimit": self.memory_limit} if self.memory_limit else {}
+            spec["resources"] = {"limits": {"nvidia.com/gpu": self.ranks}}
+        limit: dict[str, Any] = {"deviceMemoryLimit": self.memory_limit} if self.memory_limit else {}
+        if self.memory_limit and self.is_resident:
+            limit = {"resources": {"limits": {"memory": self.memory_limit}}}
         return {
             "apiVersion": "tuneguard.dev/v1alpha1",
             "kind": "FineTuneJob",

@@ -14,8 +14,9 @@ spec:
     batchSize: 8
     learningRate: 2e-3
     saveSteps: 3
+    tokenBudget: 2048  # too large on purpose: left out, it would be fitted to the memory
     args: {activation_checkpointing: false}
-  deviceMemoryLimit: 1800Mi
+  deviceMemoryLimit: 1400Mi
   recovery:
     rehearse: false  # or the OOM would be met and answered before step 1
   env:

@@ -52,7 +52,7 @@ def command(part: Part, on_gpu: bool, figures: Path) -> list[str]:
         sizes = ["--model=random-1b", "--steps=20", "--memory-limit=8Gi"]
         if not on_gpu:
             sizes = ["--model=random-tiny", "--steps=4"]
-        return ["-m", "benchmarks.hand_tuning", *sizes, "--tries=2", "--rivals=packing", f"--json={figures}"]
+        return ["-m", "benchmarks.hand_tuning", *sizes, "--tries=1", "--runs=1", f"--json={figures}"]
     workers = min(len(os.sched_getaffinity(0)), MOST_WORKERS)
     junit = [f"--junitxml={figures}", "-ojunit_family=legacy", "-ojunit_logging=system-out"]
     options = ["-v", "-rA", "-pno:cacheprovider", f"-n{workers}", "--dist=worksteal", "--timeout=240"]

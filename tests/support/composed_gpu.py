@@ -8,7 +8,7 @@ import sys
 import time
 from pathlib import Path
 
-from tuneguard.api.records import Activity, Heartbeat, Launch, Memory, Progress, SliceShape
+from tuneguard.api.records import Activity, Card, Heartbeat, Launch, Memory, Progress, SliceShape
 from tuneguard.api.status import InStepRecovery
 from tuneguard.api.timeline import StepSample
 from tuneguard.guard.mailbox import Mailbox
@@ -35,8 +35,17 @@ def report_step(mailbox, step, now, floor=20 * GIB, resident=GIB, unused=GIB, re
             device_used=peak + unused + GIB,
             device_total=CARD,
         ),
+        card=Card(utilization=0.9, corrected_errors=3, uncorrected_errors=0, xid_errors=1, last_xid=13),
         progress=Progress(
-            step=step, total_steps=STEPS, resumed_from_step=0, committed_step=0, tokens=step * 4096, loss=1, eval_loss=2
+            step=step,
+            total_steps=STEPS,
+            resumed_from_step=0,
+            committed_step=0,
+            tokens=step * 4096,
+            padded_tokens=step * 4200,
+            waiting_seconds=step / 100,
+            loss=1,
+            eval_loss=2,
         ),
         recoveries=[
             InStepRecovery(number=number, failed_at_step=1, cause="gpu_oom_capacity", remedy="reduceBatch", message="")

@@ -31,19 +31,20 @@ def benchmark(tmp_path, model, rows, options):
 
 def test_the_contenders_train_the_same_steps_under_one_limit(tmp_path, tiny_model):
     lengths = [1500, 10, 12, 14]
-    options = "--part file --steps 2 --batch-size 2 --length 2048 --memory-limit 350Mi"
+    options = "--part file --steps 2 --batch-size 2 --length 2048 --memory-limit 350Mi --runs 1 --rivals more"
     printed, figures = benchmark(tmp_path, tiny_model, tiny.token_rows(lengths), options)
-    ours, hand_tuned, packed, automatic, restarted = figures["file"]["contenders"]
+    ours, hand_tuned, expert, packed, automatic, restarted = figures["file"]["contenders"]
 
-    assert figures["file"]["other_micro_batches"]["2"]["ending"] == "out of memory"
+    assert figures["file"]["other_settings"]["2 x 1"]["ending"] == "out of memory"
     assert (hand_tuned["settings"], hand_tuned["padded_tokens"]) == ("1 x 2", sum(lengths))
     assert (ours["ending"], ours["step"], hand_tuned["step"]) == ("finished", 2, 2)
     assert ours["distance"] < 1e-3
-    assert packed["ending"] == "finished"
+    assert expert["ending"] == packed["ending"] == "finished"
+    assert "no checkpointing" in expert["settings"]
     assert (automatic["ending"], automatic["step"]) == ("finished", 4)
     assert automatic["distance"] > 0.1
     assert (restarted["ending"], restarted["launches"], restarted["distance"]) == ("out of memory", 2, None)
-    assert "| (e) TRL, restarted unchanged | 2 x 1 | out of memory | 2 |" in printed
+    assert "| (f) TRL, restarted unchanged | 2 x 1 | out of memory |" in printed
 
 
 def test_equal_rows_are_timed_in_pairs_of_steps(tmp_path, tiny_model):

@@ -27,6 +27,8 @@ from tuneguard_trainer.plan.trace import Tracer
 from tuneguard_trainer.plan.weightless import weightless_trainer
 from tuneguard_trainer.plan.workload import RowMaker
 
+pytestmark = pytest.mark.usefixtures("unpatched_trl")
+
 HIDDEN, WIDE, VOCABULARY = 2048, 8192, 32000
 LLAMA = {
     "model_type": "llama",
@@ -41,13 +43,6 @@ LINEAR = 2 * (4 * HIDDEN**2 + 3 * HIDDEN * WIDE)
 PARAMETERS = LINEAR + 2 * VOCABULARY * HIDDEN + 5 * HIDDEN
 T5 = {"model_type": "t5", "d_model": 64, "d_ff": 128, "num_layers": 1, "vocab_size": 320, "decoder_start_token_id": 0}
 SHORT = {"training": {"maxLength": 4, "microBatchSize": 1}}
-
-
-@pytest.fixture(autouse=True)
-def unpatched_trl(monkeypatch):
-    """Other tests take the TRL of this process as their reference."""
-    utils = import_module("trl.trainer.utils")
-    monkeypatch.setattr(utils, "_use_triton", utils._use_triton)
 
 
 @pytest.fixture(autouse=True)

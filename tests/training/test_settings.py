@@ -7,7 +7,6 @@ import re
 import shutil
 
 import pytest
-import torch
 import transformers
 import trl
 from peft import LoraConfig, get_peft_model
@@ -16,7 +15,7 @@ from support import faulty, tiny
 from support.jobs import manifest
 from support.local import TUNEGUARD
 from support.methods import method_rows
-from support.reference import assert_same_training, evaluated, plain_trl, read_result
+from support.reference import evaluated
 from tuneguard.api.base import BadInput
 from tuneguard.api.validation import parse_job
 from tuneguard.recovery.start import first_settings
@@ -221,31 +220,6 @@ def test_the_best_checkpoint_is_kept(job):
     best = json.loads((job.output / "trainer_state.json").read_text())["best_model_checkpoint"]
     assert evaluated(job.output) == {"loss", *method_named("sft").metrics}
     assert best == str(job.output / "checkpoints/attempt-1/checkpoint-1")
-
-
-@pytest.mark.parametrize(
-    ("family", "strategy"),
-    [
-        ("llama", "ddp"),
-        ("bloom", "fsdp"),
-        pytest.param("llama", "fsdp", marks=pytest.mark.exhaustive),
-        pytest.param("llama", "deepspeed", marks=pytest.mark.exhaustive),
-    ],
-)
-def test_padding_free_is_used_only_where_rows_stay_apart(job, family, strategy):
-    if family == "bloom":
-        torch.manual_seed(0)
-        config = transformers.BloomConfig(vocab_size=tiny.VOCABULARY, hidden_size=32, n_layer=2, n_head=4)
-        transformers.BloomForCausalLM(config).save_pretrained(job.folder / "bloom")
-        tiny.make_tokenizer().save_pretrained(job.folder / "bloom")
-        job.model = job.folder / "bloom"
-    rows = tiny.prompt_rows(8)
-    tiny.write_rows(job.folder / "train.jsonl", rows)
-    distributed = {"strategy": strategy, "processesPerNode": 2}
-    job.run(training={"batchSize": 4, "args": {"padding_free": True}}, distributed=distributed)
-    assert ("padding_free is turned off" in job.printed) == (family == "bloom")
-    before, expected = plain_trl(job.model, rows, 4)
-    assert_same_training(read_result(job.output), expected, before)
 
 
 def test_validate_says_when_it_could_not_build_the_model(check, tmp_path):

@@ -212,8 +212,8 @@ def test_any_sequence_of_failures_ends_and_only_memory_shrinks_anything_and_neve
         # A step's rows follow from the spec alone, and these settings still run each of them once.
         assert story.job.spec == spec
         limits = SliceLimits(story.settings.micro_batch_size, story.settings.token_budget)
-        (plan,) = plan_step([shape[1]] * spec.batch_size, 1, limits)
-        assert sorted(chain(*plan)) == list(range(8))
+        rounds = plan_step([shape[1]] * spec.batch_size, 1, limits)
+        assert sorted(chain(*(each.slices[0] for each in rounds))) == list(range(8))
         if story.status.finished:
             break
     assert story.status.phase == "Failed"

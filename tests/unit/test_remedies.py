@@ -210,12 +210,58 @@ def recovered(count, **settings):
     return beat
 
 
-def test_recoveries_in_a_step_are_told_once_and_can_only_shrink_the_slices():
+def test_recoveries_in_a_step_are_told_once_and_change_only_the_slices_within_the_spec():
     story = Story()
     counts = [len(story.see(Node(True, recovered(count, token_budget=100))).recoveries) for count in (1, 1, 3, 2)]
     assert (counts, story.status.phase, story.status.last_cause) == ([1, 0, 2, 0], "Running", "gpu_oom_capacity")
-    story.see(Node(True, recovered(4, token_budget=10**9, max_length=2, memory_limit="1Ti")))
+    story.see(Node(True, recovered(2, token_budget=200)))  # a rank's word from before the last recovery
     assert story.settings == Story().settings.model_copy(update={"token_budget": 100})
+    story.see(Node(True, recovered(3, token_budget=10**9, max_length=2, memory_limit="1Ti")))
+    assert story.settings == Story().settings
+
+
+def test_the_status_has_the_sizes_that_the_trainer_chose_and_its_tokens():
+    story, beat = Story(), heartbeat(tokens=900, padded_tokens=1000)
+    beat.settings = Settings(token_budget=5000, recompute_above=700)
+    story.see(Node(True, beat))
+    assert (story.settings.token_budget, story.settings.recompute_above) == (5000, 700)
+    assert (story.status.tokens, story.status.padded_tokens) == (900, 1000)
+
+
+def test_a_row_that_kept_its_activations_recomputes_them_before_anything_else_is_tried():
+    story, verdict = Story(), failed(cuda_oom(), shape=(1, 8192))
+    verdict.heartbeat.slice.recomputes = False
+    story.end(verdict)
+    assert (story.remedies, story.settings.recompute_above) == (["activationCheckpointing"], 4096)
+    assert "with activation checkpointing in slices of more than 4,096 tokens" in story.status.message
+
+
+def on_a_gpu(name="nvidia.com/gpu", **spec):
+    return Story(resources={"limits": {name: 1}}, **spec)
+
+
+def test_expandable_segments_are_the_default_on_a_whole_gpu_unless_the_job_says_otherwise():
+    assert on_a_gpu().settings.expandable_segments
+    for story in (
+        Story(),
+        on_a_gpu("nvidia.com/mig-1g.10gb"),
+        on_a_gpu(recovery={"remedies": ["reduceBatch"]}),
+        on_a_gpu(**script_spec(training=None)),
+        on_a_gpu(env=[{"name": "PYTORCH_CUDA_ALLOC_CONF", "value": "expandable_segments:False"}]),
+        on_a_gpu(env=[{"name": "PYTORCH_ALLOC_CONF", "value": "backend:cudaMallocAsync"}]),
+    ):
+        assert not story.settings.expandable_segments
+
+
+@pytest.mark.parametrize(
+    ("error", "kept"), [("RuntimeError: CUDA driver error: operation not supported", False), ("KeyError: 'x'", True)]
+)
+def test_a_gpu_that_rejects_that_default_loses_it_for_good(error, kept):
+    story = on_a_gpu()
+    story.end(failed(error, shape=None, activity=Activity.LOAD, step=0, committed_step=0))
+    assert story.settings.expandable_segments == kept
+    story.end(failed(cuda_oom(), shape=(1, 8192)))
+    assert story.remedies == ["truncate"]
 
 
 def test_a_verdict_with_many_recoveries_fits_a_termination_message():

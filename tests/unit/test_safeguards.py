@@ -4,20 +4,13 @@ import gc
 import math
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from tuneguard.api.records import Activity
-from tuneguard_trainer.data.schedule import Schedule
 from tuneguard_trainer.engine.divergence import MAX_BAD_STEPS, DivergenceWatch
 from tuneguard_trainer.engine.retry import free_step_memory
-from tuneguard_trainer.engine.slicing.limits import SliceLimits
-from tuneguard_trainer.engine.slicing.step import plan_step
-from tuneguard_trainer.engine.slicing.worst import worst_slices
 from tuneguard_trainer.runtime.errors import Diverged
 from tuneguard_trainer.runtime.heartbeat import Pace
 
@@ -99,39 +92,3 @@ def test_untimed_work_teaches_nothing():
     assert pace.patience(Activity.OPTIMIZER, 0, now=0, timed=False) is None
     pace.patience(Activity.TRAIN, 10, now=0.01)
     assert pace.patience(Activity.OPTIMIZER, 0, now=5) is None
-
-
-@given(
-    lengths=st.lists(st.integers(2, 500), min_size=1, max_size=40),
-    ranks=st.integers(1, 3),
-    limits=st.builds(SliceLimits, st.integers(1, 6), st.integers(1, 2000)),
-    done=st.integers(0, 3),
-)
-def test_the_worst_slices_are_the_worst_of_all_that_are_to_come(lengths, ranks, limits, done):
-    schedule = Schedule(len(lengths), 6, seed=1, total_steps=12)
-    steps = []
-    for epoch in range(12):
-        schedule.set_epoch(epoch)
-        steps += schedule
-    assert list(schedule.steps_after(done)) == list(enumerate(steps, 1))[done:]
-
-    def lengths_of(numbers):
-        return [lengths[number] for number in numbers]
-
-    def answers_of(numbers):
-        return [lengths[number] * (number % 4) // 3 for number in numbers]
-
-    slices = [
-        [numbers[each] for each in positions]
-        for numbers in steps[done:]
-        for plan in plan_step(lengths_of(numbers), ranks, limits)
-        for positions in filter(None, plan)
-    ]
-    needs = [
-        (len(rows) * lengths[rows[0]], len(rows) * lengths[rows[0]] ** 2, sum(answers_of(rows))) for rows in slices
-    ]
-    answers = np.array(answers_of(range(len(lengths))))
-    found = worst_slices(schedule.steps_after(done), np.array(lengths), answers, ranks, limits)
-    assert all(set(each.numbers) <= set(steps[each.step - 1]) for each in found)
-    for need in range(3):
-        assert max(each.needs[need] for each in found) == max(each[need] for each in needs)

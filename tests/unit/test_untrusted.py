@@ -44,10 +44,19 @@ progress = record(
     maxLength=number,
     truncatedTokens=number,
     zeroLossSteps=number,
+    tokens=number,
+    paddedTokens=number,
     loss=st.floats(),
 )
 recovery = record({"number": plain, "cause": cause, "remedy": st.sampled_from(Remedy), "message": text})
-wishes = {"maxLength": 2, "memoryLimit": "1Ti", "bf16": True, "activationCheckpointing": True, "avoidNodes": ["a"]}
+wishes = {
+    "maxLength": 2,
+    "memoryLimit": "1Ti",
+    "bf16": True,
+    "recomputeAbove": 5,
+    "activationCheckpointing": True,
+    "avoidNodes": ["a"],
+}
 beat = record(
     {"rank": plain, "pid": plain, "time": plain, "progress": progress, "slice": shape},
     activity=st.sampled_from([each for each in Activity if each is not Activity.DONE]),
@@ -85,7 +94,8 @@ def test_no_report_moves_a_job_outside_its_spec(verdicts, remedies):
         assert amount(now.memory_limit or 0) <= (amount("10Gi") if remedies else 0)
         assert 1024 <= now.max_length <= 8192
         assert 0 < now.token_budget <= first.token_budget
-        assert remedies or (now.token_budget, now.max_length) == (first.token_budget, 8192)
+        assert remedies or (now.micro_batch_size, now.max_length) == (first.micro_batch_size, 8192)
+        assert now.recompute_above is None
 
 
 @pytest.mark.parametrize(
