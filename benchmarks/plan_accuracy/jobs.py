@@ -116,4 +116,6 @@ def write_job(case: Case, model: Path, folder: Path) -> dict[str, Any]:
     spec = case.spec | {"method": case.method, "dataset": {"train": "train.jsonl"}}
     spec["model"] = spec.get("model", {}) | {"name": str(model)}
     spec["training"] = spec.get("training", {}) | {"batchSize": batch_size, "maxLength": case.length}
+    # With no limit, the plan is for slices that recompute, and the job would not.
+    spec["training"]["args"] = {"activation_checkpointing": True} | spec["training"].get("args", {})
     return {"apiVersion": "tuneguard.dev/v1alpha1", "kind": "FineTuneJob", "metadata": {"name": "job"}, "spec": spec}

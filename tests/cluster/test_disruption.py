@@ -24,7 +24,7 @@ def test_an_eviction_loses_no_step_and_a_stopped_rank_is_found_and_replaced(clus
         return wait_for(lambda: cluster.shell('cat "$1" 2>/dev/null; true', f"{CLAIM}/gate-{pod}"), 200, 1).decode()
 
     lengths = [16] * 40
-    lengths[14], lengths[30] = 101, 102  # rank 1's first slices of steps 4 and 8
+    lengths[12:14], lengths[28:30] = (110, 101), (110, 102)  # the first slices of steps 4 and 8, on ranks 0 and 1
     rows = tiny.token_rows(lengths)
     cluster.submit(
         "drained",
@@ -65,7 +65,7 @@ def test_a_full_shm_a_failed_gpu_and_an_oom_within_a_step_each_get_their_answer(
     torch.ones(2**23).share_memory_()
     if "avoidNodes" not in ATTEMPT["settings"]:
         raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
-    if len(args[0]) > 1:
+    if args[0].shape[1] > 100:
         torch.empty(2**60, dtype=torch.uint8)
     """
     rows, model = tiny.token_rows([16] * 4 + [100] * 4), cluster.upload_faulty(tiny_model, "ailing", fault)

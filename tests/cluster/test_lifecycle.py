@@ -37,7 +37,7 @@ def test_a_suspended_job_loses_no_step_and_a_failed_one_goes_on_from_its_checkpo
         "patient",
         rows,
         model=cluster.upload_faulty(tiny_model, "pausing", fault),
-        training={"batchSize": 2, "saveSteps": 2},
+        training={"batchSize": 2, "microBatchSize": 1, "saveSteps": 2},
         resources={"limits": {"memory": "900Mi"}},
         recovery={"rehearse": False, "remedies": [], "maxAttempts": 1},
     )

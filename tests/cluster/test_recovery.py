@@ -6,6 +6,7 @@ import pytest
 
 from support import tiny
 from support.cluster import SYSTEM
+from support.jobs import oversized
 from support.reference import assert_same_training, plain_trl, read_result
 
 # Eager attention takes about 230 MiB for a row this long, on top of some 450 MiB for the process.
@@ -31,7 +32,8 @@ def assert_resumed_once(status):
 def test_an_oom_killed_job_resumes_and_equals_a_run_with_ample_memory(cluster, tiny_model):
     rows = tiny.token_rows([SHORT] * 20 + [LONG] * 4 + [SHORT] * 3)
     training = {"batchSize": 4, "saveSteps": 2}
-    cluster.submit("tight", rows, training=training, **TIGHT)
+    cluster.submit("tight", rows, training=oversized(padded=True, **training), **TIGHT)
+    cluster.submit("sized", rows, training=training, **TIGHT)
     cluster.submit("ample", rows, training=training, model=TIGHT["model"])
     status = cluster.finished("tight")
 
@@ -41,7 +43,8 @@ def test_an_oom_killed_job_resumes_and_equals_a_run_with_ample_memory(cluster, t
     verdict = json.loads(killed["status"]["initContainerStatuses"][0]["state"]["terminated"]["message"])
     assert (verdict["cause"], verdict["heartbeat"]["slice"]) == ("host_oom", {"rows": 4, "length": LONG})
 
-    assert len(cluster.finished("ample")["attempts"]) == 1
+    assert [len(cluster.finished(name)["attempts"]) for name in ("ample", "sized")] == [1, 1]
+    assert cluster.finished("sized")["tokens"] == status["tokens"] == 23 * SHORT + 4 * LONG
     output = cluster.output("tight")
     before, expected = plain_trl(tiny_model, rows, 4)
     assert_same_training(read_result(output), read_result(cluster.output("ample")), before)
@@ -61,7 +64,7 @@ def test_an_oom_killed_job_resumes_and_equals_a_run_with_ample_memory(cluster, t
 
     metrics = cluster.metrics(cluster.controller(), SYSTEM)
     assert metrics["tuneguard_recoveries_total", "host_oom", "reduceBatch"] >= 1
-    assert (metrics["tuneguard_jobs", "Succeeded"], metrics["tuneguard_jobs", "Running"]) == (2, 0)
+    assert (metrics["tuneguard_jobs", "Succeeded"], metrics["tuneguard_jobs", "Running"]) == (3, 0)
     assert sorted(path.name for path in output.glob("logs/*")) == ["attempt-1-node-0.log", "attempt-2-node-0.log"]
     mirrored = json.loads((output / "status.json").read_text())
     assert (mirrored["phase"], mirrored["stepsLost"], mirrored["attempts"][0]) == (
@@ -93,9 +96,11 @@ def saved_bytes_by_rank(checkpoint, strategy):
 
 @pytest.mark.parametrize("strategy", ["fsdp", pytest.param("deepspeed", marks=pytest.mark.exhaustive)])
 def test_two_pods_recover_when_only_one_rank_runs_out(cluster, tiny_model, strategy):
-    rows = tiny.token_rows([SHORT] * 44 + [LONG] * 4 + [SHORT] * 5)  # the second half of step 6
+    rows = tiny.token_rows([SHORT] * 40 + [LONG] * 8 + [SHORT] * 5)
+    unforeseen = f"if os.environ['RANK'] == '1' and args[0].shape[1] > {2 * LONG}: torch.ones(2**28)"
+    spec = TIGHT | {"model": cluster.upload_faulty(tiny_model, f"greedy-{strategy}", unforeseen)}
     distributed = {"strategy": strategy, "nodes": 2} | ({"zeroStage": 3} if strategy == "deepspeed" else {})
-    cluster.submit(strategy, rows, training={"batchSize": 8, "saveSteps": 2}, distributed=distributed, **TIGHT)
+    cluster.submit(strategy, rows, training=oversized(batchSize=8, saveSteps=2), distributed=distributed, **spec)
     status = cluster.finished(strategy)
 
     assert_resumed_once(status)

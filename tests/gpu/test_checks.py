@@ -16,7 +16,7 @@ JOBS = {
 @pytest.mark.parametrize("case", JOBS)
 def test_the_export_and_flat_slices_pass_their_checks_in_bfloat16(job, case):
     tiny.write_rows(job.folder / "train.jsonl", tiny.prompt_rows(8))
-    job.run(**{"model": {"dtype": "bfloat16"}, "training": {"args": {"padding_free": True}}} | JOBS[case])
+    job.run(**{"model": {"dtype": "bfloat16"}} | JOBS[case])
     print(*(line for line in job.logs.splitlines() if "The exported" in line), sep="\n")
     assert job.logs.count("answers as the trained one does") == 1 + ("export" in JOBS[case])
     assert "warnings" not in job.status

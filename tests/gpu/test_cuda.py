@@ -8,6 +8,7 @@ import pytest
 
 from support import faulty, tiny
 from support.cluster import samples
+from support.jobs import oversized
 from support.local import free_port, wait_for
 from support.reference import assert_close_to_the_cpu, plain_trl, read_result
 
@@ -25,7 +26,7 @@ def test_a_real_oom_under_a_memory_fraction_is_recovered(job):
     tiny.write_rows(job.folder / "train.jsonl", rows)
     job.run(
         model={"attnImplementation": "eager"},
-        training={"batchSize": 8, "saveSteps": 2},
+        training=oversized(padded=True, batchSize=8, saveSteps=2),
         deviceMemoryLimit="2560Mi",
         recovery=LATE,
     )
@@ -66,6 +67,7 @@ def test_real_fragmentation_is_cured_by_expandable_segments(job):
         model={"name": str(model), "trustRemoteCode": True},
         training={"batchSize": 1, "args": {"pad_to_multiple_of": 1}},
         deviceMemoryLimit="4Gi",
+        env=[{"name": "PYTORCH_CUDA_ALLOC_CONF", "value": "expandable_segments:False"}],
         recovery=LATE,
     )
     print_oom_messages(job)

@@ -33,7 +33,7 @@ def test_lora_with_the_defaults_trains_and_merges_with_no_network(job, quantizat
 def test_the_budget_counts_the_padding_of_this_card(job, record_property):
     tiny.write_rows(job.folder / "train.jsonl", tiny.token_rows([faulty.TRIGGER_LENGTH] * 7 + [130]))
     model = faulty.faulty_model(job.model, job.folder / "noting", "print('fed', args[0].numel())")
-    job.run(model=faulty.remote(model), training={"tokenBudget": 400}, recovery=LATE)
+    job.run(model=faulty.remote(model), training={"tokenBudget": 400, "args": {"padding_free": False}}, recovery=LATE)
     fed = [int(line.split()[1]) for line in job.logs.splitlines() if line.startswith("fed ")]
     record_property("tokens in each slice", fed)
     assert max(fed) <= 400

@@ -30,7 +30,8 @@ def test_the_plan_is_within_15_percent_of_the_allocators_peak(job, spec, record_
     job.model = tiny.make_model(job.folder / "plain", **sizes)
     rows = method_rows(spec["method"], [length * 3 // 4] * 24) if "method" in spec else tiny.token_rows([length] * 24)
     tiny.write_rows(job.folder / "train.jsonl", rows)
-    job.run(**merged(spec, {"model": {"dtype": "bfloat16"}}))
+    # Without a limit, the plan is for slices that recompute.
+    job.run(**merged({"model": {"dtype": "bfloat16"}, "training": {"args": {"activation_checkpointing": True}}}, spec))
 
     command = [TUNEGUARD, "plan", job.folder / "job.yaml", "--json", "--device", "gpu"]
     planned = json.loads(subprocess.check_output(command, env=job.environment))["peakBytes"]

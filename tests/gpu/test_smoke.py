@@ -6,6 +6,7 @@ import random
 import pytest
 
 from support import tiny
+from support.jobs import oversized
 from support.local import LocalJob
 from support.methods import LORA
 from support.reference import read_result, read_weights
@@ -25,7 +26,7 @@ def test_an_sft_job_runs_out_of_memory_and_ends_as_one_that_did_not(job, record_
         "model": {"attnImplementation": "eager"},  # which holds several tensors of 32 MiB for each long row
         "lora": LORA,
         "dataset": {"train": str(data)},
-        "training": {"batchSize": 16, "maxSteps": 3, "maxLength": 1024},
+        "training": oversized(batchSize=16, maxSteps=3, maxLength=1024),
         "recovery": {"rehearse": False},
     }
     (job.folder / "roomy").mkdir()

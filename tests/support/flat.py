@@ -11,8 +11,15 @@ from tuneguard_trainer.engine.flat_check import why_flat_fails
 from tuneguard_trainer.models.flat_rows import cannot_be_flat, laid_flat
 
 _SIZES = {
-    "vocab_size": 128, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "pad_token_id": 0,
-    "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16, "initializer_range": 0.1,
+    "vocab_size": 128,
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "pad_token_id": 0,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "initializer_range": 0.1,
 }
 _EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 _LINEAR = {

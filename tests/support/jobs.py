@@ -34,3 +34,9 @@ def holds(whole, part):
     if isinstance(part, list):
         return len(whole) == len(part) and all(map(holds, whole, part))
     return whole == part
+
+
+def oversized(padded=False, **training):
+    """A `training` section that keeps a job from fitting its slices to the memory, so that it really runs out."""
+    args = {"activation_checkpointing": True} | ({"padding_free": False} if padded else {})
+    return merged({"tokenBudget": 10**6, "args": args}, training)

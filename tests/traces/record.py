@@ -15,7 +15,7 @@ import urllib.request
 from pathlib import Path
 
 from support import faulty, methods, tiny
-from support.jobs import merged, script_spec
+from support.jobs import merged, oversized, script_spec
 from support.local import LocalJob, free_port
 from support.traces import FOLDER
 
@@ -66,7 +66,7 @@ HEALTHY = {
         "rare",
         EAGER,
         LATE,
-        {"deviceMemoryLimit": "260Mi", "training": {"batchSize": 2, "maxSteps": 200}},
+        {"deviceMemoryLimit": "260Mi", "training": oversized(batchSize=2, maxSteps=200)},
     ),
     "sft-epochs": ("tail", LORA, EVAL, {"dataset": {"shuffle": True}, "training": {"epochs": 3}}),
     "sft-bfloat16": ("tail", {"model": {"dtype": "bfloat16"}}, LORA, SAVES),

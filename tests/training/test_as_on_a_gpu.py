@@ -68,7 +68,7 @@ def test_the_token_budget_counts_what_trl_really_pads(job):
     rows = tiny.token_rows([16] * 7 + [130])
     tiny.write_rows(job.folder / "train.jsonl", rows)
     model = faulty.faulty_model(job.model, job.folder / "h100", "print('fed', *args[0].shape)", on_load=AS_ON_AN_H100)
-    training = {"tokenBudget": 400, "args": {"pad_to_multiple_of": "auto"}}
+    training = {"tokenBudget": 400, "args": {"pad_to_multiple_of": "auto", "padding_free": False}}
     job.run(model=faulty.remote(model), training=training, recovery=LATE)
 
     fed = [[int(each) for each in line.split()[1:]] for line in job.logs.splitlines() if line.startswith("fed ")]
@@ -105,7 +105,7 @@ def test_fsdp_recovers_on_a_mig_instance_and_resumes_with_one_optimizer_state(jo
     rows, eval_rows = tiny.token_rows([16] * 8 + [faulty.TRIGGER_LENGTH] * 4), tiny.token_rows([16] * 2)
     tiny.write_rows(job.folder / "train.jsonl", rows)
     tiny.write_rows(job.folder / "eval.jsonl", eval_rows)
-    fault = f"if len(args[0]) > 1: raise RuntimeError({MIG_OOM!r})"
+    fault = f"if args[0].shape[1] > {faulty.TRIGGER_LENGTH}: raise RuntimeError({MIG_OOM!r})"
     model = faulty.faulty_model(job.model, job.folder / "mig", fault, on_load=COUNT_STATES_ON_THE_DEVICE)
     job.run(
         model=faulty.remote(model),

@@ -16,7 +16,7 @@ from tuneguard.api.records import LAUNCH_VARIABLE, Launch
 from tuneguard.api.validation import parse_job
 from tuneguard.guard.mailbox import Mailbox
 from tuneguard.guard.verdict import judge
-from tuneguard.recovery import ledger, remedies
+from tuneguard.recovery import ledger, start
 from tuneguard_trainer.builder.recipe import recipe_for
 from tuneguard_trainer.models.base import Location
 from tuneguard_trainer.models.strategies import deepspeed_config
@@ -81,7 +81,7 @@ def test_a_deepspeed_overlay_is_merged_but_cannot_change_the_step():
 
 def test_nodes_that_do_not_share_a_volume_stop_before_loading_anything(tmp_path):
     job = parse_job(manifest(distributed={"nodes": 2}))
-    ledger.add_attempt(job.status, remedies.first_settings(job.spec))
+    ledger.add_attempt(job.status, start.first_settings(job.spec))
     port = free_port()
     nodes = []
     for node in (0, 1):

@@ -36,7 +36,7 @@ def test_dpo_holds_one_model_and_works_its_reference_out_again_after_a_truncatio
     model = faulty.faulty_model(
         job.model,
         job.folder / "faulty",
-        f"if torch.is_grad_enabled(): raise torch.OutOfMemoryError({cuda_oom()!r})",
+        f"if torch.is_grad_enabled() and args[0].shape[1] > 130: raise torch.OutOfMemoryError({cuda_oom()!r})",
         on_load=f"open({str(loads)!r}, 'a').write('.')",
     )
     rows = method_rows("dpo", [5, 9, 4, 12])
@@ -93,7 +93,7 @@ def test_a_long_row_is_cut_to_length_and_one_rank_of_a_hybrid_mesh_recovers(job)
     )
 
     first, second = job.status["attempts"]
-    assert "at step 3 on rank 2 in a slice of 1 x 128 tokens" in first["message"]
+    assert "at step 3 on rank 0 in a slice of 1 x 128 tokens" in first["message"]
     assert (first["remedy"], second["resumedFromStep"], second["parameterShare"]) == ("expandableSegments", 2, 0.5)
     assert job.status["truncatedTokens"] > 4800
     before, expected = plain_trl(job.model, rows, 4, lora={"r": 4, "lora_alpha": 8}, max_length=128)

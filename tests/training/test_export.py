@@ -8,6 +8,7 @@ from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from support import faulty, tiny
+from support.jobs import oversized
 from support.methods import LORA
 from support.reference import assert_same_training, plain_trl, read_result, read_weights
 from tuneguard_trainer.compat.models import keep_trainable
@@ -22,7 +23,7 @@ def test_qlora_recovers_from_a_real_oom_and_equals_plain_trl(job):
     job.run(
         model={"quantization": "4bit", "attnImplementation": "eager"},
         lora=LORA,
-        training={"batchSize": 2, "saveSteps": 2},
+        training=oversized(batchSize=2, saveSteps=2),
         deviceMemoryLimit="390Mi",
         recovery={"rehearse": False},
     )

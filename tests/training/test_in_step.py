@@ -3,6 +3,7 @@
 import pytest
 
 from support import faulty, tiny
+from support.jobs import oversized
 from support.reference import assert_same_training, plain_trl, read_result
 
 LATE = {"rehearse": False}
@@ -21,7 +22,7 @@ def test_the_whole_step_is_run_again_and_a_later_attempt_keeps_the_budget(job):
     job.run(
         model=faulty.remote(model, attnImplementation="eager"),
         dataset={"eval": "eval.jsonl"},
-        training={"batchSize": 4, "saveSteps": 3},
+        training=oversized(padded=True, batchSize=4, saveSteps=3),
         deviceMemoryLimit="440Mi",
         recovery=LATE,
     )
@@ -57,12 +58,12 @@ def test_a_failure_in_backward_is_retried_and_one_in_the_update_is_relaunched(jo
         hook.remove()
         {RUN_OUT}
 
-    if args[0].shape == (2, 100) and FIRST:
-        hook = module.weight.register_hook(fail_in_backward)  # the last gradient: all others have been added
     if args[0].shape[1] == 200 and FIRST:
+        hook = module.weight.register_hook(fail_in_backward)  # the last gradient: all others have been added
+    if args[0].shape[1] == 150 and FIRST:
         register_optimizer_step_pre_hook(half_an_update)
     """
-    rows = tiny.token_rows([16, 16, 100, 100, 16, 16, 200, 16, 16, 16])
+    rows = tiny.token_rows([16, 16, 100, 100, 16, 16, 150, 16, 16, 16])
     tiny.write_rows(job.folder / "train.jsonl", rows)
     model = faulty.faulty_model(job.model, job.folder / "faulty", fault)
     job.run(model=faulty.remote(model), training={"batchSize": 2, "saveSteps": 2}, recovery=LATE)

@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from support import tiny
+from support.jobs import oversized
 from support.methods import CLASSES, HEADS, LORA, make_t5, method_rows, plain_run, with_saved_head
 from support.reference import assert_same_training, evaluated, plain_trl, read_result
 from tuneguard_trainer.builder.recipe import method_named
@@ -104,7 +105,7 @@ def test_a_decoder_trains_as_seq2seq_and_a_t5_classifier_is_sharded(job, method)
     [
         ("dpo", False, 1100, 390),
         ("kto", True, 1500, 390),
-        ("reward", False, 1100, 390),
+        ("reward", False, 1100, 300),
         pytest.param("seq2seq", True, 560, 160, marks=pytest.mark.hub),
         pytest.param("classification", True, 420, 160, marks=[pytest.mark.hub, pytest.mark.exhaustive]),
     ],
@@ -118,7 +119,7 @@ def test_a_real_oom_is_recovered(job, method, lora, long, limit):
         method=method,
         model={"attnImplementation": "eager"},
         lora=LORA if lora else None,
-        training={"batchSize": 4, "saveSteps": 1},
+        training=oversized(padded=method in ("dpo", "kto"), batchSize=4, saveSteps=1),
         deviceMemoryLimit=f"{limit}Mi",
         recovery={"rehearse": False},
     )

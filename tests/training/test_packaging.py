@@ -34,7 +34,7 @@ def test_an_installed_copy_recovers_and_reports(job, source):
     assert run(python, "-c", "import tuneguard_trainer as it; print(it.__file__)").startswith(str(packages))
 
     tiny.write_rows(job.folder / "train.jsonl", tiny.token_rows([faulty.TRIGGER_LENGTH] * 4))
-    model = faulty.faulty_model(job.model, job.folder / "tight", "len(args[0]) > 1 and torch.empty(2**60)")
+    model = faulty.faulty_model(job.model, job.folder / "tight", "args[0].shape[1] > 100 and torch.empty(2**60)")
     run(tuneguard, *job.command({"model": faulty.remote(model), "training": {"batchSize": 2}})[1:])
     assert (job.status["phase"], [each["remedy"] for each in job.recoveries]) == ("Succeeded", ["reduceBatch"])
     run(tuneguard, "report", job.output)

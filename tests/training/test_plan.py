@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -15,7 +16,7 @@ from torch.profiler import ProfilerActivity, profile
 from typer.testing import CliRunner
 
 from support import tiny
-from support.jobs import manifest, merged
+from support.jobs import manifest, merged, oversized
 from support.local import ONE_GPU
 from tuneguard.api.validation import parse_job
 from tuneguard.cli.main import app
@@ -174,7 +175,7 @@ def test_8b_on_one_card_is_offered_training_without_master_weights(command, tmp_
     real_size(tmp_path, 4096, 14336, 32)
     printed = command("--device-memory", "80GB").stdout
     assert "fits      model.masterWeights: false (changes the result)" in printed
-    assert "of 29.92 GiB in all: the peak comes before the backward pass has made the rest" in printed
+    assert "of 29.92 GiB in all: the peak comes before the backward pass has made the rest" in command().stdout
 
 
 def test_70b_qlora_on_a_small_card_is_told_what_would_work(plan, tmp_path):
@@ -189,8 +190,9 @@ def test_70b_qlora_on_a_small_card_is_told_what_would_work(plan, tmp_path):
 
 def test_the_plan_takes_the_token_budget_and_a_gpus_padding(plan):
     training = {"maxLength": 100, "tokenBudget": 400}
-    assert plan(lora={}, training=training)["worstSlice"]["rows"] == 3
-    assert plan(lora={}, training=training | {"args": {"pad_to_multiple_of": 1}})["worstSlice"]["rows"] == 4
+    padded = {"padding_free": False}
+    for args, rows in ({}, 4), (padded, 3), (padded | {"pad_to_multiple_of": 1}, 4):
+        assert plan(lora={}, training=training | {"args": args})["worstSlice"]["rows"] == rows
 
 
 @pytest.mark.parametrize(("quantization", "bits"), [("4bit", 4 + 8 / 64), ("8bit", 8)])
@@ -221,7 +223,7 @@ def test_an_adapter_brings_its_own_rank(plan, tmp_path):
 
 def test_the_largest_slice_fits_and_one_more_row_does_not(plan):
     def with_rows(rows):
-        return plan("--device-memory", "4Gi", lora={}, training={"batchSize": 32, "microBatchSize": rows})
+        return plan("--device-memory", "4Gi", lora={}, training=oversized(batchSize=32, microBatchSize=rows))
 
     found = with_rows(32)
     assert (found["fits"], found["fitsWithSmallerSlices"], found["suggestions"]) == (False, True, [])
@@ -241,12 +243,16 @@ def test_a_suggestion_reaches_the_figure_that_it_names(plan):
     }
     for change, spec in changes.items():
         changed = plan(deviceMemoryLimit="2Gi", training=training, **spec)
-        assert (changed["peakBytes"], changed["fits"]) == (suggested[change]["peakBytes"], True)
+        assert (changed["oneRowBytes"], changed["fits"]) == (suggested[change]["peakBytes"], True)
     assert not suggested["training.args.optim: adamw_8bit"]["fits"]
 
 
 def test_the_verdict_in_words(command):
     printed = command("--device-memory", "4Gi", lora={}, training={"batchSize": 32}).stdout
+    assert re.search(
+        r"It fits as specified.\nThe job starts with flat slices of at most [\d,]+ tokens. Those of", printed
+    )
+    printed = command("--device-memory", "4Gi", lora={}, training=oversized(batchSize=32)).stdout
     assert "It does not fit as specified. It fits with smaller slices" in printed
     assert "after 1.00 GiB for CUDA and 307 MiB for the allocator" in printed
 
@@ -317,7 +323,7 @@ def test_a_trace_equals_the_allocators_own_count(method, tmp_path, tiny_model):
         torch.nn.init.normal_(each, std=0.02)
     batch = trainer.collate(rows)
     trainer._metrics = getattr(trainer, "_metrics", {"train": {"accuracy": []}})
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler, trainer._laid_out():
         trainer.compute_loss(trainer.model.train(), batch).backward()
     events = sorted(profiler.profiler.kineto_results.events(), key=lambda each: each.start_ns())
     measured = max(itertools.accumulate(each.nbytes() for each in events if each.name() == "[memory]"))

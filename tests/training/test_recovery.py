@@ -4,6 +4,7 @@ import pytest
 
 from support import faulty, tiny
 from support.evidence import cuda_oom
+from support.jobs import oversized
 from support.reference import assert_same_training, plain_trl, read_result
 
 # Eager attention takes about 230 MiB for a row this long.
@@ -23,14 +24,15 @@ LORA = {"r": 4, "alpha": 8, "dropout": 0}
     ],
 )
 def test_the_allocator_refuses_one_rank_and_the_result_is_unchanged(job, distributed, lora):
-    rows = tiny.token_rows([SHORT] * 14 + [LONG] * 2 + [SHORT] * 3)
+    rows = tiny.token_rows([SHORT] * 12 + [LONG] * 4 + [SHORT] * 3)
     tiny.write_rows(job.folder / "train.jsonl", rows)
+    unforeseen = f"if os.environ['RANK'] == '1' and args[0].shape[1] > {LONG}: torch.ones(2**28)"
     job.run(
-        model=EAGER,
+        model=faulty.remote(faulty.faulty_model(job.model, job.folder / "faulty", unforeseen)),
         lora=lora,
         training={"batchSize": 4, "saveSteps": 2},
         distributed=distributed | {"processesPerNode": 2},
-        deviceMemoryLimit="390Mi",
+        deviceMemoryLimit="1Gi",
         recovery=LATE,
     )
 
@@ -62,7 +64,7 @@ def test_the_guard_kills_at_the_limit_and_memory_is_raised_before_anything_is_cu
 def test_with_no_remedy_left_it_says_what_was_tried_and_goes_on_once_given_room(job):
     rows = tiny.token_rows([SHORT] * 2 + [2048, 2048])
     tiny.write_rows(job.folder / "train.jsonl", rows)
-    spec = {"model": EAGER, "training": {"batchSize": 2}}
+    spec = {"model": EAGER, "training": oversized(batchSize=2)}
     job.run(expect=1, deviceMemoryLimit="300Mi", recovery=LATE | {"remedies": ["reduceBatch"]}, **spec)
     assert job.status["phase"] == "Failed"
     for part in (

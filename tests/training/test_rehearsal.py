@@ -3,6 +3,7 @@
 import pytest
 
 from support import faulty, tiny
+from support.jobs import oversized
 from support.local import LocalJob
 from support.reference import assert_same_training, plain_trl, read_result
 
@@ -15,9 +16,9 @@ def test_the_ooms_of_step_164_and_of_the_evaluation_come_before_step_1(job):
     rows = tiny.token_rows([4] * 326 + [LONG] * 2 + [4] * 2)
     tiny.write_rows(job.folder / "train.jsonl", rows)
     tiny.write_rows(job.folder / "eval.jsonl", tiny.token_rows([4, 4, 700, 700]))
-    fault = "if args[0].shape == (2, 700): torch.empty(2**29, dtype=torch.uint8)"
+    fault = "if args[0].shape[1] == 1400: torch.empty(2**29, dtype=torch.uint8)"
     model = faulty.remote(faulty.faulty_model(job.model, job.folder / "faulty", fault), **EAGER)
-    job.run(model=model, dataset={"eval": "eval.jsonl"}, training={"batchSize": 2}, deviceMemoryLimit="390Mi")
+    job.run(model=model, dataset={"eval": "eval.jsonl"}, training=oversized(batchSize=2), deviceMemoryLimit="390Mi")
 
     assert job.relaunches == []
     assert [each["message"] for each in job.recoveries] == [
@@ -31,16 +32,15 @@ def test_the_ooms_of_step_164_and_of_the_evaluation_come_before_step_1(job):
     assert_same_training(read_result(job.output), expected, before)
 
 
-def test_a_long_answer_is_rehearsed_beside_a_longer_prompt_which_the_loss_does_not_score(job):
+def test_long_answers_are_planned_for_beside_a_longer_prompt_which_the_loss_does_not_score(job):
     prompt, answers = tiny.token_rows([4000]), tiny.token_rows([1500] * 2)
     prompt[0]["labels"] = [-100] * 3999 + prompt[0]["input_ids"][-1:]
     rows = prompt + [row | {"labels": row["input_ids"]} for row in tiny.token_rows([4]) + answers]
     tiny.write_rows(job.folder / "train.jsonl", rows)
     # The loss takes 128 KiB for each token that it scores: 375 MiB for the answers, and 500 MiB if the prompt counted.
     job.run(training={"batchSize": 2, "maxLength": 4000}, deviceMemoryLimit="350Mi")
-    assert [each["message"].partition(".")[0] for each in job.recoveries] == [
-        "Out of memory in the rehearsal of step 2 in a slice of 2 x 1,500 tokens"
-    ]
+    assert (job.recoveries, job.relaunches) == ([], [])
+    assert [str(each.slice) for each in job.steps] == ["1 x 4,000 tokens", "1 x 1,500 tokens"]
 
 
 @pytest.mark.parametrize("rehearse", [True, pytest.param(False, marks=pytest.mark.exhaustive)])
@@ -49,7 +49,9 @@ def test_a_job_16_times_too_large_for_its_container_fits_within_two_relaunches(j
     rows = tiny.token_rows([4] * 32 + [LONG] * 32)
     tiny.write_rows(job.folder / "train.jsonl", rows)
     limits = {"limits": {"memory": "1150Mi"}}
-    job.run(model=EAGER, training={"batchSize": 32}, resources=limits, recovery={"rehearse": rehearse})
+    job.run(
+        model=EAGER, training=oversized(padded=True, batchSize=32), resources=limits, recovery={"rehearse": rehearse}
+    )
 
     assert job.relaunches == [("host_oom", "reduceBatch")] * 2
     assert job.status["attempts"][-1]["settings"]["tokenBudget"] == 2 * LONG

@@ -17,7 +17,7 @@ SCRIPT_TRAINING = {"learningRate": None, "args": None}
 
 def test_a_planted_cost_shows_at_equal_slices_and_each_failure_is_marked(tmp_path, tiny_model):
     fault = """
-    if FIRST and args[0].shape == (2, 100): torch.empty(2**60, dtype=torch.uint8)
+    if FIRST and args[0].shape[1] == 200: torch.empty(2**60, dtype=torch.uint8)
     if FIRST and args[0].shape[1] == 101: os.abort()
     if args[0].shape[1] == 800 and not KEPT: KEPT.append(torch.ones(64 * 2**20, dtype=torch.uint8))
     """
@@ -27,7 +27,13 @@ def test_a_planted_cost_shows_at_equal_slices_and_each_failure_is_marked(tmp_pat
         tiny.write_rows(folder / "train.jsonl", tiny.token_rows([16, 16, 100, 100, 101, 16, 16, 900]))
         LocalJob(folder, model).run(
             model=faulty.remote(model),
-            training={"batchSize": 2, "saveSteps": 2, "maxLength": 800, "args": {"hub_token": "open-sesame"}},
+            training={
+                "batchSize": 2,
+                "saveSteps": 2,
+                "maxLength": 800,
+                "tokenBudget": 800,
+                "args": {"hub_token": "open-sesame"},
+            },
             recovery={"rehearse": False},
         )
     before, after = tmp_path / "before/out", tmp_path / "after/out"
@@ -36,6 +42,7 @@ def test_a_planted_cost_shows_at_equal_slices_and_each_failure_is_marked(tmp_pat
     assert "B needs more memory than A. For the largest slice that both ran, 1 x 800 tokens" in page.text
     assert f"model.name {models['before']} {models['after']}" in page.text
     assert "8 rows: median 16 tokens, 99th percentile 900, longest 900. Longer than maxLength: 1 row." in page.text
+    assert "100.0% of the tokens that ran were the data's own" in page.text
     assert f"transformers {version('transformers')}" in page.text
     assert "sesame" not in page.html + "".join(path.read_text() for path in after.glob("facts/*"))
     run = read_run(after)

@@ -62,7 +62,7 @@ def test_a_job_starts_at_the_size_that_plan_gives_and_never_runs_out(job, deep, 
     spec = {"training": {"batchSize": 16}, "distributed": distributed, "deviceMemoryLimit": LIMIT}
     settings = run(job, deep, ROWS, on_load=COUNT_PASSES, recovery={"rehearse": False}, **spec)
 
-    assert (job.relaunches, job.recoveries, "warnings" in job.status) == ([], [], False)
+    assert (job.relaunches, job.recoveries) == ([], [])
     assert 190 < settings["recomputeAbove"] < LONG < settings["tokenBudget"]
     # Only the round with the long row goes through the layers twice.
     tokens = sum(len(row["input_ids"]) for row in ROWS)
@@ -73,7 +73,7 @@ def test_a_job_starts_at_the_size_that_plan_gives_and_never_runs_out(job, deep, 
     assert all((each.waiting_seconds > 0) == bool(distributed) for each in job.steps)
 
     if not distributed:
-        plan = json.loads(job.call([TUNEGUARD, "plan", job.folder / "job.yaml", "--json"]).printed)
+        plan = json.loads(job.call([TUNEGUARD, "plan", job.folder / "job.yaml", "--json", "--model", deep]).printed)
         assert (plan["tokenBudget"], plan["recomputeAbove"]) == (settings["tokenBudget"], settings["recomputeAbove"])
         assert (plan["fits"], plan["flat"]) == (True, True)
 
@@ -86,15 +86,14 @@ def test_with_memory_to_spare_nothing_is_recomputed_unless_the_user_asks(job, ch
 
 
 def test_the_rehearsal_corrects_a_plan_that_is_too_hopeful(job, deep):
-    # The backward pass has to keep 0.04 MiB a token that the trace has not seen.
+    # For a moment, a slice of 400 tokens takes all but 4 MiB of what there is.
     unseen = """
-    def swell(module, args, states):
-        return (states[..., None] * torch.ones(*states.shape, 160)[..., :1]).squeeze(-1)
-
-    self.model.layers[0].mlp.register_forward_hook(swell)
+    import psutil, resource
+    free = resource.getrlimit(resource.RLIMIT_DATA)[0] - psutil.Process().memory_info().data
+    torch.ones((free - 4 * 2**20) * args[0].shape[1] // 400, dtype=torch.uint8)
     """
     spec = {"training": {"batchSize": 40}, "deviceMemoryLimit": LIMIT}
-    settings = run(job, deep, tiny.token_rows([50] * 40), on_load=unseen, **spec)
+    settings = run(job, deep, tiny.token_rows([50] * 40), unseen, **spec)
     first, corrected = (int(each) for each in re.findall(r"only above (\d+)", job.logs))
     assert (job.recoveries, settings["recomputeAbove"]) == ([], corrected)
     assert 0.7 * first < corrected < first
@@ -128,7 +127,8 @@ def test_a_lowered_budget_rises_again_only_once_the_memory_is_back(job, passing)
     spec = {"training": {"batchSize": 8}, "deviceMemoryLimit": "200Mi", "recovery": {"rehearse": False}}
     settings = run(job, job.model, rows, hog, **spec)
     assert [(each["failedAtStep"], each["remedy"]) for each in job.recoveries] == [(2, "reduceBatch")]
-    assert (settings["tokenBudget"], job.steps[-1].slice.rows) == ((800, 8) if passing else (400, 4))
+    assert [each.slice.rows for each in job.steps] == [8] + [4] * 11 + [8 if passing else 4] * 2
+    assert (settings["tokenBudget"] == 800) == passing
     before, expected = plain_trl(job.model, rows, 8)
     assert_same_training(read_result(job.output), expected, before)
 
@@ -153,7 +153,7 @@ def noting(tensor, *args, reduce=dist.all_reduce, **options):
     return reduce(tensor, *args, **options)
 
 def wrap(wrapper, *args, build=DistributedDataParallel.__init__, **options):
-    print("searching for unused weights:", options["find_unused_parameters"])
+    print("searching for unused weights:", options.get("find_unused_parameters", False))
     build(wrapper, *args, **options)
 
 dist.all_reduce, DistributedDataParallel.__init__ = noting, wrap

@@ -88,7 +88,7 @@ def test_a_deadlock_is_noticed_and_every_rank_leaves_its_stack(job):
     message = job.status["attempts"][0]["message"]
     assert message.startswith("Hung at step 5: no rank has been heard for ")
     assert "Every rank's stack is in logs/attempt-1-stacks. Resuming from step 4" in message
-    waiting, stuck = ((job.output / f"logs/attempt-1-stacks/rank-{rank}.txt").read_text() for rank in (0, 1))
+    stuck, waiting = ((job.output / f"logs/attempt-1-stacks/rank-{rank}.txt").read_text() for rank in (0, 1))
     assert (" in fault" in waiting, " in backward" in waiting, " in fault" in stuck) == (False, True, True)
     before, expected = plain_trl(job.model, rows, 2)
     assert_same_training(read_result(job.output), expected, before)

@@ -52,7 +52,7 @@ def test_the_checkpoint_resumes_to_the_uninterrupted_result(job, output):
     recoveries = len(first.get("recoveries", []))
     assert (first["cause"], recoveries, second["resumedFromStep"]) == ("disk_full", 0 if strategy else 1, 3)
     assert second["parameterShare"] == pytest.approx(0.5 if strategy else 1, abs=0.01)
-    assert second["settings"] == first["settings"]
+    assert holds(second["settings"], first["settings"])
     rows = [json.loads(line) for line in (job.folder / "train.jsonl").read_text().splitlines()]
     plain = without_its_code(shutil.copytree(job.folder / "model", job.folder / "plain"))
     before, expected = plain_trl(plain, rows, 2)

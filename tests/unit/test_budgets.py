@@ -60,3 +60,8 @@ def test_a_budget_rises_once_the_memory_is_back_but_not_while_its_peaks_stay_hig
 def test_without_a_trace_a_budget_rises_in_proportion_to_its_peaks():
     assert Corrector(None, 0.1).after_steps({True: 100}, [Measurement(100, True, 30_000)], FREE) == {True: 300}
     assert Corrector(None, 0.1).after_steps({True: 100}, [Measurement(100, True, 0)], FREE) == {True: 400}
+
+
+def test_a_budget_is_lowered_before_any_slice_if_less_is_free_than_was_planned():
+    assert Corrector(COST, 0.1).before_slices(FIRST, 96_000) == FIRST
+    assert Corrector(COST, 0.1).before_slices(FIRST, 50_000) == {False: 450, True: 4500}

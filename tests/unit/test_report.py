@@ -44,6 +44,15 @@ def test_marks_stand_where_the_failures_were_and_a_wait_takes_no_room(folder):
     assert "Longer than maxLength: 1 row." in text
 
 
+def test_the_speed_the_useful_share_and_the_waiting_are_told(folder):
+    assert "tokens a second" not in report(folder.steps([1]).root).text
+    work = {"tokens": 9000, "padded_tokens": 10_000, "seconds": 2, "waiting_seconds": 0.1}
+    text = report(folder.steps(range(2, 12), **work).steps(range(2, 12), rank=1, **work).root).text
+    assert "4,500 tokens a second over all ranks" in text
+    assert "90.0% of the tokens that ran were the data's own" in text
+    assert "The mean rank waited 1.0 s for the others: 5.0% of the time." in text
+
+
 def test_a_truncation_is_told_as_a_changed_result(tmp_path):
     folder = Folder(tmp_path, recovery={"remedies": ["truncate"]}).run_out(shape=(1, 8192))
     assert "Result Changed To fit in memory, rows are cut to 4,096 tokens instead of 8,192" in report(tmp_path).text

@@ -78,8 +78,8 @@ class SliceShape(Record):
         return self.flat_tokens or self.rows * self.length
 
     def __str__(self) -> str:
-        if self.flat_tokens:
-            return f"{self.flat_tokens:,} tokens in {self.rows:,} {'row' if self.rows == 1 else 'rows'}"
+        if self.flat_tokens and self.rows > 1:
+            return f"{self.flat_tokens:,} tokens in {self.rows:,} rows"
         return f"{self.rows:,} x {self.length:,} tokens"
 
 

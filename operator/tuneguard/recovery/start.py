@@ -15,16 +15,21 @@ def first_settings(spec: Spec) -> Settings:
         return Settings(expandable_segments=has_expandable_segments(spec.plain_env), offload=offload)
     rows = min(spec.training.micro_batch_size or spec.batch_size, spec.batch_size)
     length = spec.training.max_length or DEFAULT_MAX_LENGTH
-    padded = padded_length(length, GPU_PADDING if spec.gpu_request else 1)
     asked = (value for name in _CHECKPOINTING if (value := spec.training.args.get(name)) is not None)
     return Settings(
         micro_batch_size=rows,
-        token_budget=spec.training.token_budget or rows * padded,
+        token_budget=most_tokens(spec, rows),
         offload=offload,
         max_length=length,
         expandable_segments=has_expandable_segments(spec.plain_env) or expands_by_default(spec),
         activation_checkpointing=bool(next(asked, True)),
     )
+
+
+def most_tokens(spec: Spec, rows: int) -> int:
+    """The highest token budget that the spec allows, for slices of at most so many rows."""
+    length = padded_length(spec.training.max_length or DEFAULT_MAX_LENGTH, GPU_PADDING if spec.gpu_request else 1)
+    return spec.training.token_budget or rows * length
 
 
 def expands_by_default(spec: Spec) -> bool:

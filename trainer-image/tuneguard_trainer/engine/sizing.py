@@ -6,7 +6,7 @@ from transformers import TrainerCallback, TrainerState
 
 from tuneguard.api.spec import Remedy
 from tuneguard.api.status import Settings
-from tuneguard.recovery.start import first_settings
+from tuneguard.recovery.start import most_tokens
 from tuneguard_trainer.engine.engine import Engine
 from tuneguard_trainer.engine.slicing import budgets
 from tuneguard_trainer.engine.slicing.budgets import WORTH_RAISING, Budgets, Corrector, Measurement
@@ -31,7 +31,7 @@ class Sizer(TrainerCallback):
         self._corrector = Corrector(cost, MALLOC_SHARE if is_resident else ALLOCATOR_SHARE)
         falls = {it.reached_step or 0 for it in context.launch.job.status.attempts if _LOWERING & set(it.remedies)}
         self._patience, self._quiet, self._has_risen = QUIET_STEPS * BACKOFF ** max(len(falls) - 1, 0), 0, False
-        self._is_lowered, self._recoveries = bool(falls), 0
+        self._is_lowered, self._recoveries, self._steps = bool(falls), 0, 0
 
         given = self._retrier.settings
         first = budgets.planned(context.spec, given, cost)
@@ -44,7 +44,13 @@ class Sizer(TrainerCallback):
 
     def before_rehearsal(self) -> Lap:
         self._meter.take_fullest()
-        return self._meter.at_rest()
+        return self._fit_to_free_memory()
+
+    def _fit_to_free_memory(self) -> Lap:
+        """The optimizer's state, or a stand-in for it, must be in place."""
+        rest, current = self._meter.at_rest(), budgets.budgets_of(self._retrier.settings)
+        self._correct(self._corrector.before_slices(current, self._free(rest)), "Less memory is free than was planned")
+        return rest
 
     def after_rehearsal(self, rest: Lap, is_complete: bool) -> None:
         """Only CUDA counts every byte. On a CPU a peak misses the pages that were reserved and never written."""
@@ -52,11 +58,15 @@ class Sizer(TrainerCallback):
         was_lowered = self._is_lowered or bool(context.reporter.heartbeat.recoveries)
         may_raise = is_complete and context.ranks.on_gpu and not was_lowered
         current = budgets.budgets_of(settings)
-        corrected = self._corrector.after_rehearsal(current, self._measured(rest), self._free(rest), may_raise)
-        if context.spec.training.token_budget:
-            kind = bool(settings.activation_checkpointing)
-            corrected[kind] = current[kind]
-        self._adopt(self._agreed(corrected), "After the rehearsal")
+        corrected = self._corrector.after_rehearsal(current, self._measured(), self._free(rest), may_raise)
+        self._correct(corrected, "After the rehearsal")
+
+    def _correct(self, corrected: Budgets, occasion: str) -> None:
+        """Only a remedy lowers the spec's own tokenBudget."""
+        settings = self._retrier.settings
+        if self._context.spec.training.token_budget:
+            corrected = corrected | {bool(settings.activation_checkpointing): settings.token_budget}
+        self._adopt(self._agreed(corrected), occasion)
 
     def on_step_begin(self, args: object, state: TrainerState, *_: object, **__: object) -> None:
         reporter = self._context.reporter
@@ -64,7 +74,9 @@ class Sizer(TrainerCallback):
             self._patience *= BACKOFF if self._has_risen else 1
             self._recoveries, self._quiet, self._has_risen = len(reporter.heartbeat.recoveries), 0, False
             self._meter.take_fullest()
-        self._quiet += 1
+        self._quiet, self._steps = self._quiet + 1, self._steps + 1
+        if self._steps == 2 and not self._context.spec.recovery.rehearse:
+            self._fit_to_free_memory()
         # Should the larger slices not fit after all, that must cost no step.
         is_safe = self._retrier.can_repeat_a_step or reporter.has_committed(state.global_step)
         if self._quiet > self._patience and is_safe:
@@ -76,7 +88,7 @@ class Sizer(TrainerCallback):
         if all(budget >= most[kind] for kind, budget in current.items()):
             return
         rest = self._meter.at_rest()
-        fitting = self._agreed(self._corrector.after_steps(current, self._measured(rest), self._free(rest)))
+        fitting = self._agreed(self._corrector.after_steps(current, self._measured(), self._free(rest)))
         risen = {
             kind: fitting[kind]
             for kind, budget in current.items()
@@ -87,7 +99,8 @@ class Sizer(TrainerCallback):
 
     def _most(self) -> Budgets:
         """Beyond these, a budget would change nothing."""
-        settings, ceiling = self._retrier.settings, first_settings(self._context.spec).token_budget
+        settings = self._retrier.settings
+        ceiling = most_tokens(self._context.spec, settings.micro_batch_size)
         largest = self.cost.largest if self.cost else ceiling
         return {False: largest} | {bool(settings.activation_checkpointing): min(ceiling, largest)}
 
@@ -100,13 +113,13 @@ class Sizer(TrainerCallback):
     def _adopt(self, changed: Budgets, occasion: str) -> None:
         if (settings := budgets.with_budgets(self._retrier.settings, changed)) != self._retrier.settings:
             self._retrier.resize(settings)
-            log.info("%s: %s", occasion, _told(settings))
+            log.info("%s. %s", occasion, _told(settings))
 
-    def _measured(self, rest: Lap) -> list[Measurement]:
+    def _measured(self) -> list[Measurement]:
         always = bool(self._retrier.settings.activation_checkpointing)
         return [
-            Measurement(shape.tokens, always if shape.recomputes is None else shape.recomputes, peak - rest.used)
-            for shape, peak in self._meter.take_fullest()
+            Measurement(shape.tokens, always if shape.recomputes is None else shape.recomputes, growth)
+            for shape, growth in self._meter.take_fullest()
         ]
 
     def _free(self, rest: Lap) -> int:

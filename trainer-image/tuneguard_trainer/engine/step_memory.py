@@ -20,9 +20,10 @@ class StepMeter:
         self._laps: list[Lap] = []
         self._largest: tuple[SliceShape, int] | None = None
         self._fullest: dict[bool | None, tuple[SliceShape, int]] = {}
+        self._floor = 0
 
     def start(self) -> None:
-        self._memory.lap()  # loading will not come again
+        self._floor = self._memory.lap().used  # loading will not come again
 
     @contextmanager
     def measuring(self, shape: SliceShape) -> Iterator[None]:
@@ -31,11 +32,11 @@ class StepMeter:
         self._laps.append(lap := self._memory.lap())
         if self._largest is None or shape.tokens >= self._largest[0].tokens:
             self._largest = (shape, lap.peak)
-        rivals = self._fullest.get(shape.recomputes, (shape, 0)), (shape, lap.peak)
+        rivals = self._fullest.get(shape.recomputes, (shape, 0)), (shape, lap.peak - self._floor)
         self._fullest[shape.recomputes] = max(rivals, key=lambda each: (each[1], each[0].tokens))
 
     def take_fullest(self) -> list[tuple[SliceShape, int]]:
-        """The slices with the highest peaks since the last call: of those that recompute, and of the others."""
+        """The slice that raised memory most since the last call, and by how much: with recomputation, and without."""
         fullest, self._fullest = self._fullest, {}
         return list(fullest.values())
 
@@ -43,6 +44,7 @@ class StepMeter:
         """Between steps."""
         self._host.give_back_unused()
         self._laps.append(lap := self._memory.lap())
+        self._floor = lap.used
         return lap
 
     def tell_guard(self, tokens: int, padded_tokens: int, waiting: float | None, began: float | None) -> Advice:
@@ -56,6 +58,7 @@ class StepMeter:
     def _sample(self) -> StepSample:
         heartbeat, progress = self._reporter.heartbeat, self._reporter.progress
         *_, now = laps = [*self._laps, self._memory.lap()]
+        self._floor = now.used
         retained = min(self._host.retained(), now.resident)
         shape, slice_peak = self._largest or (None, None)
         return StepSample(

@@ -47,6 +47,10 @@ class Footprint:
             buffers=gradients if self.spec.ranks > 1 else 0,  # DDP's buckets
         )
 
+    def between_steps(self) -> int:
+        rest = self.at_update()
+        return rest.weights + self._update(self.trained).state + rest.buffers
+
     def _update(self, weights: Iterable[Weight]) -> Update:
         if self.tracer.on_gpu and "paged" in self.tracer.optimizer:  # the driver moves its state out of the way
             return Update(0, 0)
@@ -113,6 +117,9 @@ class Fsdp(Footprint):
     def at_update(self) -> Parts:
         return Parts(weights=self.weights, gradients=self.gradients, optimizer=self.update.state + self.update.scratch)
 
+    def between_steps(self) -> int:
+        return self.weights + self.update.state
+
 
 class Zero(Footprint):
     """The optimizer works on a flat float32 copy of the rank's share. Stage 3 shards the weights too."""
@@ -178,6 +185,9 @@ class Zero(Footprint):
         widening = self.gradients + self.group * self.width + (wide if self.width < FLOAT32 else 0)
         gradients, scratch = max((widening, 0), (self.gradients + wide, self.scratch), key=sum)
         return self._parts(gradients, self.bucket * self.third_stage, scratch=scratch)
+
+    def between_steps(self) -> int:
+        return self.weights + self.state + (self.gradients + self.bucket) * self.third_stage
 
     def _parts(self, gradients: int, buffers: int, activations: int = 0, scratch: int = 0) -> Parts:
         held = {"weights": self.weights, "optimizer": self.state + scratch}

@@ -17,29 +17,28 @@ def memory_cost(job: Estimator, densest: RowMaker, limits: Limits) -> MemoryCost
     (longest,) = layout.lengths_of(densest.rows(1))
     rows = min(settings.micro_batch_size, -(-spec.batch_size // spec.ranks), -(-settings.token_budget // longest))
     rows = max(min(rows, MOST_TOKENS // longest), 1)
-    is_choice = chooses_recomputation(spec)
+    is_choice, rest = chooses_recomputation(spec), job.footprint.between_steps()
 
-    def trace(tokens: int, recomputes: bool | None) -> tuple[int, int, int]:
-        """The tokens of the worst slice within so many, the memory between steps, and what the slice adds to that."""
+    def trace(tokens: int, recomputes: bool | None) -> tuple[int, int]:
+        """The tokens of the worst slice within so many, and what it adds to the memory between steps."""
         maker = densest if tokens >= longest else densest.stretched_to(max(tokens, 2))
         demand = Demand(maker.rows(max(tokens // longest, 1)), spec.batch_size > spec.ranks, recomputes=recomputes)
-        parts = job.in_slice(demand).parts
-        rest = parts.weights + parts.optimizer
-        return layout.tokens([layout.lengths_of(demand.rows)[0]] * len(demand.rows)), rest, parts.total - rest
+        size = layout.tokens(layout.lengths_of(demand.rows[:1]) * len(demand.rows))
+        return size, job.in_slice(demand).total - rest
 
     first_kind = False if is_choice else None
-    largest, rest, _ = trace(rows * longest, first_kind)
+    largest, _ = trace(rows * longest, first_kind)
     room = int((min(each.usable(job) for each in limits) - rest) * BETWEEN_TRACES)
 
     def curve(recomputes: bool | None) -> MemoryCurve:
-        traced = {largest: trace(rows * longest, recomputes)[2]}
+        traced = {largest: trace(rows * longest, recomputes)[1]}
         if traced[largest] > room:
-            traced[0] = trace(2, first_kind)[2]
+            traced[0] = trace(2, first_kind)[1]
             for _ in range(MOST_GUESSES):
                 guess = MemoryCurve.through(traced).tokens_within(room)
                 if any(abs(guess - tokens) <= CLOSE_ENOUGH * guess for tokens in traced):
                     break
-                tokens, _, growth = trace(guess, recomputes)
+                tokens, growth = trace(guess, recomputes)
                 traced[tokens] = growth
         return MemoryCurve.through(traced)
 

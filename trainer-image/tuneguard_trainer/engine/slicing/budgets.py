@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from tuneguard.api.spec import Spec
 from tuneguard.api.status import Settings
-from tuneguard.recovery.start import chooses_recomputation, first_settings
+from tuneguard.recovery.start import chooses_recomputation, most_tokens
 from tuneguard_trainer.engine.slicing.costs import IN_PROPORTION, MemoryCost, MemoryCurve
 
 Budgets = dict[bool, int]
@@ -15,7 +15,7 @@ WORTH_RAISING, BOLDEST_RISE, LEAST_SCALE = 1.25, 4, 0.5
 
 def planned(spec: Spec, settings: Settings, cost: MemoryCost | None) -> Settings:
     """`settings` with the budgets that the cost model gives. The spec's own tokenBudget stands."""
-    most = first_settings(spec).token_budget
+    most = most_tokens(spec, settings.micro_batch_size)
     if cost is None:
         return settings.model_copy(update={"token_budget": most, "recompute_above": None})
     fitting = cost.budget(bool(settings.activation_checkpointing))
@@ -53,14 +53,23 @@ class Corrector:
     """The share of that which is left to the allocator."""
     _scales: dict[bool, float] = field(default_factory=dict)
 
+    def before_slices(self, current: Budgets, free: int) -> Budgets:
+        """The libraries may have taken more for themselves than was planned."""
+        if self.cost is None:
+            return current
+        needs = {kind: self._curve(kind).bytes_for(min(budget, self.cost.largest)) for kind, budget in current.items()}
+        return current | {
+            kind: self._fitting(kind, free, 1) for kind, need in needs.items() if self._is_tight(need, free)
+        }
+
     def after_rehearsal(self, current: Budgets, worst: list[Measurement], free: int, may_raise: bool) -> Budgets:
         """`may_raise`: the peaks are exact, and no slice that could need more has gone unrehearsed."""
         corrected = dict(current)
         for each in worst:
             kind, scale = each.recomputes, max(self._scale(each), LEAST_SCALE)
             self._scales[kind] = scale if may_raise else max(scale, 1)
-            fitting = self._fitting(kind, free)
-            if each.growth > free * (1 - self.margin / 2):
+            fitting = self._fitting(kind, free, self._scales[kind])
+            if self._is_tight(each.growth, free):
                 corrected[kind] = min(current[kind], fitting)
             elif may_raise and self.cost and each.tokens * 2 >= current[kind] <= fitting / WORTH_RAISING:
                 corrected[kind] = fitting
@@ -68,13 +77,19 @@ class Corrector:
 
     def after_steps(self, current: Budgets, fullest: list[Measurement], free: int) -> Budgets:
         """What would fit now, if that is more. The worst slice may be still to come, so a low peak proves nothing."""
+        scales = dict(self._scales)
         for each in fullest:
-            self._scales[each.recomputes] = max(self._scales.get(each.recomputes, 1), self._scale(each))
-        ran = max((each.tokens for each in fullest), default=0)
+            scales[each.recomputes] = max(scales.get(each.recomputes, 1), self._scale(each))
+        ran, unknown = max((each.tokens for each in fullest), default=0), max([1, *scales.values()])
         return {
-            kind: max(min(self._fitting(kind, free), BOLDEST_RISE * max(budget, ran)), budget)
+            kind: max(
+                min(self._fitting(kind, free, scales.get(kind, unknown)), BOLDEST_RISE * max(budget, ran)), budget
+            )
             for kind, budget in current.items()
         }
+
+    def _is_tight(self, growth: float, free: int) -> bool:
+        return growth > free * (1 - self.margin / 2)
 
     def _curve(self, recomputes: bool) -> MemoryCurve:
         return self.cost.curve(recomputes) if self.cost else IN_PROPORTION
@@ -82,6 +97,5 @@ class Corrector:
     def _scale(self, measured: Measurement) -> float:
         return measured.growth / self._curve(measured.recomputes).bytes_for(measured.tokens)
 
-    def _fitting(self, recomputes: bool, free: int) -> int:
-        scale = self._scales.get(recomputes, max([1, *self._scales.values()]))
+    def _fitting(self, recomputes: bool, free: int, scale: float) -> int:
         return self._curve(recomputes).tokens_within(free * (1 - self.margin) / scale)
