@@ -52,7 +52,8 @@ def test_dpo_holds_one_model_and_works_its_reference_out_again_after_a_truncatio
 
     first, second = job.status["attempts"]
     assert (first["remedy"], second["settings"]["maxLength"], second["resumedFromStep"]) == ("truncate", 90, 2)
-    assert (loads.read_text(), job.logs.count("Computing the reference's")) == ("..", 2)
+    # One model for each attempt, and one to check the export.
+    assert (loads.read_text(), job.logs.count("Computing the reference's")) == ("...", 2)
     # Only the starting weights, on the cut rows, give what plain DPO gives at that length.
     before, expected = plain_run("dpo", job.model, rows, 1, max_length=90)
     assert_same_training(read_result(job.output), expected, before)

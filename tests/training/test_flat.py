@@ -155,7 +155,8 @@ def test_a_job_whose_model_fails_the_test_says_so_and_pads(job, fault, strategy,
     distributed = {"strategy": strategy, "processesPerNode": 2}
     job.run(model=faulty.remote(model), training={"batchSize": 4}, distributed=distributed)
 
-    assert job.status["warnings"][0].startswith(f"Slices are padded, which is slower: {reason}")
+    (warning,) = job.status["warnings"]  # and none about the export, which has the model's own code
+    assert warning.startswith(f"Slices are padded, which is slower: {reason}")
     assert job.status["paddedTokens"] > job.status["tokens"]
     if fault is FAILS_WHEN_FLAT:
         before, expected = plain_trl(job.model, rows, 4)

@@ -233,7 +233,7 @@ def test_the_largest_slice_fits_and_one_more_row_does_not(plan):
 
 
 def test_a_suggestion_reaches_the_figure_that_it_names(plan):
-    training = {"maxLength": 64, "microBatchSize": 1}
+    training = {"maxLength": 64, "microBatchSize": 1, "args": {"activation_checkpointing": True}}
     found = plan(deviceMemoryLimit="2Gi", training=training)
     assert (found["fits"], found["fitsWithSmallerSlices"], found["room"]["contextBytes"]) == (False, False, 0)
     suggested = {each["change"]: each for each in found["suggestions"]}
@@ -243,7 +243,7 @@ def test_a_suggestion_reaches_the_figure_that_it_names(plan):
     }
     for change, spec in changes.items():
         changed = plan(deviceMemoryLimit="2Gi", training=training, **spec)
-        assert (changed["oneRowBytes"], changed["fits"]) == (suggested[change]["peakBytes"], True)
+        assert (changed["peakBytes"], changed["fits"]) == (suggested[change]["peakBytes"], True)
     assert not suggested["training.args.optim: adamw_8bit"]["fits"]
 
 

@@ -62,7 +62,7 @@ def test_a_job_starts_at_the_size_that_plan_gives_and_never_runs_out(job, deep, 
     spec = {"training": {"batchSize": 16}, "distributed": distributed, "deviceMemoryLimit": LIMIT}
     settings = run(job, deep, ROWS, on_load=COUNT_PASSES, recovery={"rehearse": False}, **spec)
 
-    assert (job.relaunches, job.recoveries) == ([], [])
+    assert (job.relaunches, job.recoveries, job.status.get("warnings")) == ([], [], None)
     assert 190 < settings["recomputeAbove"] < LONG < settings["tokenBudget"]
     # Only the round with the long row goes through the layers twice.
     tokens = sum(len(row["input_ids"]) for row in ROWS)

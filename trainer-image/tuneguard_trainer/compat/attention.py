@@ -1,5 +1,6 @@
 """How a transformers model chooses its attention function, and makes the mask that goes with it."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -17,7 +18,10 @@ def attention_of(model: PreTrainedModel) -> str:
 
 
 def takes_any_attention(model: PreTrainedModel) -> bool:
-    return bool(model._supports_attention_backend)
+    """Some that do lack the flag, so a look at the model's module counts too."""
+    modules = map(inspect.getmodule, type(model).__mro__)  # FSDP and a model's own code derive classes
+    own = (each for each in modules if each and each.__name__.startswith("transformers.models."))
+    return bool(model._supports_attention_backend) or any(hasattr(each, "ALL_ATTENTION_FUNCTIONS") for each in own)
 
 
 @cache

@@ -1,6 +1,7 @@
 """The internals of accelerate, FSDP and DeepSpeed."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -28,6 +29,18 @@ def forget_failed_pass(model: torch.nn.Module) -> None:
             state._modules_to_run_forward.clear()
             if state._fsdp_param_group:
                 state._fsdp_param_group._training_state = TrainingState.IDLE
+
+
+@contextmanager
+def under_its_own_class(model: torch.nn.Module) -> Iterator[None]:
+    """FSDP gives a model a class of its making. A model with its own code would be saved with torch's files for it."""
+    sharded = type(model)
+    if isinstance(model, FSDPModule):
+        model.__class__ = sharded.__bases__[1]
+    try:
+        yield
+    finally:
+        model.__class__ = sharded
 
 
 def allow_fsdp_on_cpu() -> None:

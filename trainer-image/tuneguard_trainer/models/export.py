@@ -15,7 +15,7 @@ from transformers import PreTrainedModel, Trainer
 from tuneguard.storage.output import OutputFolder
 from tuneguard_trainer.checkpoints.cleanup import EXPORT
 from tuneguard_trainer.checkpoints.store import CheckpointStore
-from tuneguard_trainer.compat.sharding import without_zero_init
+from tuneguard_trainer.compat.sharding import under_its_own_class, without_zero_init
 from tuneguard_trainer.models.adapters import merged
 from tuneguard_trainer.models.export_check import ExportCheck
 from tuneguard_trainer.models.strategies import gathered, joined_on_host
@@ -80,7 +80,8 @@ def _save(model: PreTrainedModel, weights: dict[str, torch.Tensor] | None, dtype
             (folder / "classes.json").write_text(json.dumps(list(model.config.id2label.values())))
     elif isinstance(model, PreTrainedModel):
         model.config.use_cache = True  # Trainer turns it off, and generation is slow without it
-        model.save_pretrained(folder, state_dict=weights)
+        with under_its_own_class(model):
+            model.save_pretrained(folder, state_dict=weights)
         model.config.dtype = dtype
         model.config.save_pretrained(folder)
     else:  # a user's own class
