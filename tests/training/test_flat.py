@@ -15,6 +15,7 @@ from tuneguard_trainer.builder.layout import wants_flat, why_not_flat
 from tuneguard_trainer.builder.recipe import recipe_for
 from tuneguard_trainer.models import row_attention
 from tuneguard_trainer.models.base import find_model
+from tuneguard_trainer.models.flat_rows import laid_flat
 from tuneguard_trainer.plan.trace import Tracer
 from tuneguard_trainer.plan.workload import RowMaker
 
@@ -127,6 +128,22 @@ def test_settings_that_need_padding_get_it(tmp_path, tiny_model, method, args, f
     recipe = recipe_of(tmp_path, tiny_model, method=method, training={"args": args})
     assert not list(recipe.misspelt_args())
     assert bool(wants_flat(recipe) and not why_not_flat(recipe, model_of("llama"))) == flat
+
+
+def test_a_rope_that_a_long_row_would_switch_for_its_neighbours_gets_padding(tmp_path, tiny_model):
+    factors = {"short_factor": [1.0] * 8, "long_factor": [4.0] * 8, "original_max_position_embeddings": 4096}
+    model = model_of("phi3", rope_parameters={"rope_type": "longrope", "rope_theta": 1e4, "factor": 2.0} | factors)
+    short, long = (recipe_of(tmp_path, tiny_model, training={"maxLength": each}) for each in (4096, 4097))
+    assert why_not_flat(short, model) is None
+    assert "a row of over 4,096 tokens" in why_not_flat(long, model)
+
+
+def test_a_routers_loss_leaves_out_the_padding_of_a_flat_slice():
+    model, ids = model_of("mixtral"), torch.arange(3, 23).view(2, 10)
+    inputs = {"input_ids": ids, "labels": ids, "attention_mask": torch.ones_like(ids), "output_router_logits": True}
+    with laid_flat(model, multiple=64):
+        flat = model(**inputs, fused_lm_head=True).aux_loss
+    assert flat.item() == pytest.approx(model(**inputs, fused_lm_head=True).aux_loss.item(), rel=1e-5)
 
 
 FAILS_WHEN_FLAT = """

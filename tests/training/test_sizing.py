@@ -191,3 +191,11 @@ def test_a_float32_adapter_takes_its_input_as_it_comes(job):
     model = faulty.faulty_model(job.model, job.folder / "noting", "pass", note)
     job.run(model=faulty.remote(model, dtype="bfloat16"), lora=LORA)
     assert set(re.findall(r"the adapter gets (\S+)", job.logs.partition("train_runtime")[0])) == {"torch.bfloat16"}
+
+
+@pytest.mark.parametrize(("limit", "is_thrifty"), [("1000Mi", False), ("760Mi", True)])
+def test_under_a_limit_on_resident_memory_there_is_room_for_what_malloc_holds(job, deep, limit, is_thrifty):
+    tiny.write_rows(job.folder / "train.jsonl", ROWS)
+    job.run(model={"name": str(deep)}, training={"batchSize": 16}, resources={"limits": {"memory": limit}})
+    assert (job.relaunches, job.status["attempts"][0]["settings"]["recomputeAbove"] < LONG) == ([], True)
+    assert ("returns each freed tensor" in job.logs) == is_thrifty

@@ -44,24 +44,24 @@ def test_a_curve_is_read_between_its_points_and_beyond_them():
     [(90_000, True, 900), (99_000, False, 818), (54_000, True, 1500), (54_000, False, 900), (900, True, 1800)],
 )
 def test_the_rehearsals_peak_corrects_the_budget(growth, may_raise, budget):
-    corrected = Corrector(COST, 0.1).after_rehearsal(FIRST, [Measurement(900, False, growth)], FREE, may_raise)
+    corrected = Corrector(COST).after_rehearsal(FIRST, [Measurement(900, False, growth)], FREE, may_raise)
     assert corrected == FIRST | {False: budget}
 
 
 def test_a_budget_rises_once_the_memory_is_back_but_not_while_its_peaks_stay_high():
     lowered = {False: 450, True: 4500}
     as_traced, twice = Measurement(450, False, 45_000), Measurement(450, False, 90_000)
-    assert Corrector(COST, 0.1).after_steps(lowered, [as_traced], FREE) == FIRST
-    assert Corrector(COST, 0.1).after_steps(lowered, [as_traced], FREE // 2) == lowered
-    assert Corrector(COST, 0.1).after_steps(lowered, [twice], FREE) == lowered
-    assert Corrector(COST, 0.1).after_steps(lowered, [Measurement(450, False, 10)], FREE) == FIRST
+    assert Corrector(COST).after_steps(lowered, [as_traced], FREE) == FIRST
+    assert Corrector(COST).after_steps(lowered, [as_traced], FREE // 2) == lowered
+    assert Corrector(COST).after_steps(lowered, [twice], FREE) == lowered
+    assert Corrector(COST).after_steps(lowered, [Measurement(450, False, 10)], FREE) == FIRST
 
 
 def test_without_a_trace_a_budget_rises_in_proportion_to_its_peaks():
-    assert Corrector(None, 0.1).after_steps({True: 100}, [Measurement(100, True, 30_000)], FREE) == {True: 300}
-    assert Corrector(None, 0.1).after_steps({True: 100}, [Measurement(100, True, 0)], FREE) == {True: 400}
+    assert Corrector(None).after_steps({True: 100}, [Measurement(100, True, 30_000)], FREE) == {True: 300}
+    assert Corrector(None).after_steps({True: 100}, [Measurement(100, True, 0)], FREE) == {True: 400}
 
 
 def test_a_budget_is_lowered_before_any_slice_if_less_is_free_than_was_planned():
-    assert Corrector(COST, 0.1).before_slices(FIRST, 96_000) == FIRST
-    assert Corrector(COST, 0.1).before_slices(FIRST, 50_000) == {False: 450, True: 4500}
+    assert Corrector(COST).before_slices(FIRST, 96_000) == FIRST
+    assert Corrector(COST).before_slices(FIRST, 50_000) == {False: 450, True: 4500}

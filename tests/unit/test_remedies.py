@@ -7,10 +7,11 @@ from hypothesis import strategies as st
 from support.evidence import SMALL_SHM, Story, cuda_oom, failed, heartbeat
 from support.failure_logs import LOCKED_PAGES
 from support.jobs import script_spec
-from tuneguard.api.records import Activity, HostRoom, Leak, Memory, ScriptFacts, SliceShape, Verdict
+from tuneguard.api.records import Activity, HostRoom, Launch, Leak, Memory, ScriptFacts, SliceShape, Verdict
 from tuneguard.api.status import Cause, InStepRecovery, Settings
 from tuneguard.recovery.diagnosis import failure
 from tuneguard.recovery.observation import Node
+from tuneguard_trainer.launcher.environment import rank_environment
 
 GIB = 2**30
 
@@ -234,6 +235,28 @@ def test_a_row_that_kept_its_activations_recomputes_them_before_anything_else_is
     story.end(verdict)
     assert (story.remedies, story.settings.recompute_above) == (["activationCheckpointing"], 4096)
     assert "with activation checkpointing in slices of more than 4,096 tokens" in story.status.message
+
+
+def test_a_slice_that_kept_its_activations_lowers_both_budgets():
+    story, verdict = Story(), failed(cuda_oom(), shape=(4, 2000))
+    verdict.heartbeat.slice.recomputes = False
+    story.end(verdict)
+    assert (story.remedies, story.settings.token_budget, story.settings.recompute_above) == (
+        ["reduceBatch"],
+        4000,
+        4000,
+    )
+
+
+@pytest.mark.parametrize(
+    ("in_image", "expected"),
+    [("max_split_size_mb:64", "max_split_size_mb:64,expandable_segments:True"), ("expandable_segments:False",) * 2],
+)
+def test_the_default_gives_way_to_what_the_image_sets(monkeypatch, tmp_path, in_image, expected):
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", in_image)
+    folders = dict.fromkeys(("inputs", "output", "mailbox"), tmp_path)
+    launch = Launch(job=on_a_gpu().job, node=0, leader_host="127.0.0.1", leader_port=1, **folders)
+    assert rank_environment(launch, 0)["PYTORCH_CUDA_ALLOC_CONF"] == expected
 
 
 def on_a_gpu(name="nvidia.com/gpu", **spec):

@@ -210,3 +210,8 @@ def test_the_rehearsal_takes_the_fullest_slice_and_only_as_many_more_as_a_step_h
     assert rehearsed(10) == ([1], False)
     assert rehearsed(10, keeps_scores=True) == ([2], False)
     assert (sorted(rehearsed(50)[0])[-1], rehearsed(50)[1]) == (3, True)
+
+
+def test_of_equal_slices_the_rehearsal_takes_one_that_finds_gradients_in_memory():
+    chosen, is_complete = worth_rehearsing(search([[500] * 8]), None, keeps_scores=False)
+    assert ([each.follows_another for each in chosen], is_complete) == ([True], True)

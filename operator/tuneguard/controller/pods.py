@@ -14,6 +14,7 @@ from tuneguard.controller.config import Config
 from tuneguard.controller.kueue import Membership
 from tuneguard.controller.manifests import owned_metadata
 from tuneguard.guard.server import PORT
+from tuneguard.recovery.start import expands_by_default
 
 VOLUME = Path("/volume")
 MAILBOX = Path("/run/tuneguard")
@@ -188,7 +189,8 @@ def _environment(launch: Launch, config: Config) -> list[EnvVar]:
     listed += [*([] if job.spec.devices or job.spec.resource_claims else [_NO_GPU]), *config.trainer_env, *job.spec.env]
     listed += [EnvVar(name=name, value=value) for name, value in owned.items()]
     variables = {variable.name: variable for variable in listed}
-    if job.status.attempts[-1].settings.expandable_segments:
+    # As a default, they are left to the launcher, which also sees what the image and the Secrets set.
+    if job.status.attempts[-1].settings.expandable_segments and not expands_by_default(job.spec):
         plain = {name: each.value or "" for name, each in variables.items() if each.value_from is None}
         for name, value in allocator.expandable_segments(plain).items():
             if name in plain or name not in variables:  # the launcher merges a value that comes from elsewhere

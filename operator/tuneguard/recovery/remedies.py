@@ -61,7 +61,10 @@ def _reduce_batch(case: Case) -> Treatment | None:
     if evaluating:
         phrase = f"with at most {budget:,} tokens an evaluation slice"
         return _changed(case, Remedy.REDUCE_BATCH, phrase, eval_token_budget=budget)
-    return _changed(case, Remedy.REDUCE_BATCH, f"with at most {budget:,} tokens a slice", token_budget=budget)
+    # A longer row runs alone, and must not keep as many activations as have just failed.
+    above = budget if case.slice.recomputes is False else case.settings.recompute_above
+    phrase = f"with at most {budget:,} tokens a slice"
+    return _changed(case, Remedy.REDUCE_BATCH, phrase, token_budget=budget, recompute_above=above)
 
 
 def _reduce_rows(case: Case, failed: SliceShape) -> Treatment | None:

@@ -10,8 +10,9 @@ from tuneguard.recovery.start import most_tokens
 from tuneguard_trainer.engine.engine import Engine
 from tuneguard_trainer.engine.slicing import budgets
 from tuneguard_trainer.engine.slicing.budgets import WORTH_RAISING, Budgets, Corrector, Measurement
-from tuneguard_trainer.engine.slicing.costs import ALLOCATOR_SHARE, MALLOC_SHARE, MemoryCost
+from tuneguard_trainer.engine.slicing.costs import ALLOCATOR_SHARE, MemoryCost
 from tuneguard_trainer.runtime.device_memory import Lap
+from tuneguard_trainer.runtime.host_memory import HostMemory
 
 log = logging.getLogger("tuneguard")
 
@@ -27,8 +28,10 @@ class Sizer(TrainerCallback):
         """`host_share` is the rank's limit on a CPU that has no deviceMemoryLimit."""
         context = self._context = engine.context
         self._retrier, self._meter, self.cost, self._host_share = engine.retrier, engine.meter, cost, host_share
-        is_resident = not context.ranks.on_gpu and context.spec.device_memory_limit is None
-        self._corrector = Corrector(cost, MALLOC_SHARE if is_resident else ALLOCATOR_SHARE)
+        if cost and cost.needs_thrifty_malloc:
+            HostMemory().stop_hoarding()
+            log.info("Memory is short, so malloc returns each freed tensor at once, which is slower")
+        self._corrector = Corrector(cost)
         falls = {it.reached_step or 0 for it in context.launch.job.status.attempts if _LOWERING & set(it.remedies)}
         self._patience, self._quiet, self._has_risen = QUIET_STEPS * BACKOFF ** max(len(falls) - 1, 0), 0, False
         self._is_lowered, self._recoveries, self._steps = bool(falls), 0, 0
@@ -98,11 +101,13 @@ class Sizer(TrainerCallback):
         self._adopt(risen, "There is room for more")
 
     def _most(self) -> Budgets:
-        """Beyond these, a budget would change nothing."""
+        """Beyond these, a budget would change nothing, or no remedy could take a rise back."""
         settings = self._retrier.settings
-        ceiling = most_tokens(self._context.spec, settings.micro_batch_size)
+        spec = self._context.spec
+        ceiling = most_tokens(spec, settings.micro_batch_size)
         largest = self.cost.largest if self.cost else ceiling
-        return {False: largest} | {bool(settings.activation_checkpointing): min(ceiling, largest)}
+        most = min(ceiling, largest) if spec.recovery.allows(Remedy.REDUCE_BATCH) else 0
+        return {False: largest} | {bool(settings.activation_checkpointing): most}
 
     def _agreed(self, own: Budgets) -> Budgets:
         """The least of any rank. A budget that rises goes no higher than is of use."""
@@ -123,7 +128,9 @@ class Sizer(TrainerCallback):
         ]
 
     def _free(self, rest: Lap) -> int:
-        return (rest.limit or self._host_share) - rest.used
+        """On a GPU, the allocator's margin is a share of what is in use too."""
+        used = rest.used / (1 - ALLOCATOR_SHARE) if self._context.ranks.on_gpu else rest.used
+        return (rest.limit or self._host_share) - int(used)
 
 
 def _told(settings: Settings) -> str:

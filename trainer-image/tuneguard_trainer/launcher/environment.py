@@ -10,6 +10,7 @@ from tuneguard.api.base import BadInput
 from tuneguard.api.quantity import amount
 from tuneguard.api.records import Launch
 from tuneguard.api.script_environment import command_variables, job_variables, rank_variables
+from tuneguard.recovery.start import expands_by_default
 from tuneguard_trainer.runtime import hub_kernels
 
 RANK_VARIABLES = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "PYTHONUNBUFFERED": "1"}
@@ -30,7 +31,8 @@ def rank_environment(launch: Launch, local_rank: int) -> dict[str, str]:
     environment = defaults | os.environ
     if spec.ranks == 1:  # with more GPUs in sight, transformers would choose DataParallel
         environment["CUDA_VISIBLE_DEVICES"] = environment.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
-    if launch.attempt.settings.expandable_segments:
+    is_overruled = expands_by_default(spec) and allocator.chooses_segments(environment)
+    if launch.attempt.settings.expandable_segments and not is_overruled:
         environment |= allocator.expandable_segments(environment)
     if spec.is_script:
         environment |= job_variables(launch)

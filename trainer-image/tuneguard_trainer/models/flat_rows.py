@@ -35,6 +35,18 @@ def cannot_be_flat(model: Any) -> str | None:
     return None
 
 
+def rescales_positions_above(model: Any) -> int | None:
+    """LongRoPE and dynamic RoPE change for all of a batch once any row is longer than this."""
+    config = without_adapter(model).config.get_text_config()
+    given = getattr(config, "rope_parameters", None) or {}
+    for rope in (given, *(each for each in given.values() if isinstance(each, dict))):
+        if rope.get("rope_type") == "longrope":
+            return int(rope["original_max_position_embeddings"])
+        if rope.get("rope_type") == "dynamic":
+            return int(config.max_position_embeddings)
+    return None
+
+
 def has_only_attention(model: Any) -> bool:
     """A recurrent or a convolutional layer keeps rows apart only with some kernels."""
     kinds = getattr(without_adapter(model).config.get_text_config(), "layer_types", None)
@@ -83,7 +95,8 @@ class _Flattener:
             labels = pad(inputs["labels"][real], (0, extra), value=IGNORED)[None]
             inputs["labels"] = labels.masked_fill(positions == 0, IGNORED)
         if self._attention in DENSE:
-            inputs["attention_mask"] = torch.ones_like(positions)
+            # With a mask, transformers does not look for the rows itself. A router's loss skips the zeros.
+            inputs["attention_mask"] = pad(torch.ones_like(positions[:, : self._tokens]), (0, extra))
             self._forward_pass.enter_context(attending_by_row(self._attention, lengths, bounds))
         return (), inputs
 

@@ -34,7 +34,7 @@ class RowMasks:
 
 @contextmanager
 def attending_by_row(attention: str, lengths: list[int], bounds: torch.Tensor) -> Iterator[None]:
-    """For a forward pass that is given a mask of ones. `bounds` has where each row starts, and where the last ends."""
+    """The forward pass's own 2D mask is ignored. `bounds` has where each row starts, and where the last ends."""
     wrap_attention(_wrapper)
     with wrapping_masks(attention, lambda make: partial(RowMasks, lengths, bounds, make)):
         yield

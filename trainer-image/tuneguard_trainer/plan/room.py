@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from tuneguard.api.plan import Room
-from tuneguard_trainer.engine.slicing.costs import ALLOCATOR_SHARE, MALLOC_SHARE
+from tuneguard_trainer.engine.slicing.costs import ALLOCATOR_SHARE
 from tuneguard_trainer.plan.estimate import Estimator
 
 CONTEXT_BYTES, NCCL_BYTES = 2**30, 2**29
@@ -42,7 +42,8 @@ class HostShare:
     size: int
 
     def usable(self, estimator: Estimator) -> int:
-        return int(self.size - max(self.size - estimator.footprint.at_update().weights, 0) * MALLOC_SHARE)
+        rest = estimator.footprint.between_steps()
+        return rest + int((self.size - rest) * (1 - ALLOCATOR_SHARE))
 
 
 Limits = list[Limit | HostShare]

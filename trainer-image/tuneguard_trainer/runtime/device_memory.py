@@ -53,8 +53,8 @@ class CudaMemory:
         stats = torch.cuda.memory_stats(self._device)
         card = pynvml.nvmlDeviceGetMemoryInfo(self._card) if self._card else None
         reserved = stats.get("reserved_bytes.all.current", 0)
-        if card:  # CUDA's context, NCCL and other processes
-            self._taken_by_others = max(self._total - card.free - reserved, 0)
+        free = card.free if card else torch.cuda.mem_get_info(self._device)[0]
+        self._taken_by_others = max(self._total - free - reserved, 0)  # CUDA's context, NCCL and other processes
         return Memory(
             allocated=stats.get("allocated_bytes.all.current", 0),
             reserved=reserved,

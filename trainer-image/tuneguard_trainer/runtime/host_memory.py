@@ -11,6 +11,7 @@ import psutil
 
 # Beyond this, what malloc holds on to counts as in use: a heap that fragments without end needs a restart too.
 MAX_RETAINED = 256 * 2**20
+_M_MMAP_THRESHOLD, _LEAST_MAPPED_BYTES = -3, 2**16
 
 
 class _Mallinfo(ctypes.Structure):
@@ -60,6 +61,10 @@ class HostMemory:
     def give_back_unused(self) -> None:
         """Afterwards, what is resident is in use. glibc alone can do it."""
         getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)(0)
+
+    def stop_hoarding(self) -> None:
+        """From now on each tensor gets pages of its own, which go back when it is freed. That can take twice as long."""
+        getattr(ctypes.CDLL(None), "mallopt", lambda *_: None)(_M_MMAP_THRESHOLD, _LEAST_MAPPED_BYTES)
 
     def usage(self) -> HostUsage:
         if sys.platform != "linux":

@@ -36,6 +36,7 @@ from tuneguard_trainer.resources.preflight import Preflight
 from tuneguard_trainer.resources.sizes import Sizes, sizes_of, trained_dtype
 from tuneguard_trainer.runtime.errors import as_bad_input
 from tuneguard_trainer.runtime.heartbeat import Reporter
+from tuneguard_trainer.runtime.host_memory import HostMemory
 from tuneguard_trainer.worker.origin import origin_of
 
 log = logging.getLogger("tuneguard")
@@ -92,6 +93,7 @@ def run(launch: Launch, reporter: Reporter) -> None:
         raise RuntimeError(f"training stopped at step {trainer.state.global_step} of {steps}")
 
     innermost_optimizer(trainer).state.clear()  # the last step is committed, and the export has use for its memory
+    HostMemory().give_back_unused()
     merge_from = partial(read_with_adapter, spec, base, recipe.method.kind, dtype) if spec.export.merge else None
     engine.export(dtype, _export_check(trainer, recipe, sizes, preflight), merge_from)
     reporter.begin(Activity.DONE)

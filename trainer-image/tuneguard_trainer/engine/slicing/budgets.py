@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from tuneguard.api.spec import Spec
 from tuneguard.api.status import Settings
 from tuneguard.recovery.start import chooses_recomputation, most_tokens
-from tuneguard_trainer.engine.slicing.costs import IN_PROPORTION, MemoryCost, MemoryCurve
+from tuneguard_trainer.engine.slicing.costs import ALLOCATOR_SHARE, IN_PROPORTION, MemoryCost, MemoryCurve
 
 Budgets = dict[bool, int]
 """The tokens that fit in a slice that recomputes (True), and in one that does not (False)."""
@@ -49,18 +49,17 @@ class Corrector:
     """Scales the cost model to the peaks that a rank measures. `free` is what there is between steps."""
 
     cost: MemoryCost | None
-    margin: float
-    """The share of that which is left to the allocator."""
     _scales: dict[bool, float] = field(default_factory=dict)
 
     def before_slices(self, current: Budgets, free: int) -> Budgets:
         """The libraries may have taken more for themselves than was planned."""
         if self.cost is None:
             return current
-        needs = {kind: self._curve(kind).bytes_for(min(budget, self.cost.largest)) for kind, budget in current.items()}
-        return current | {
-            kind: self._fitting(kind, free, 1) for kind, need in needs.items() if self._is_tight(need, free)
-        }
+        lowered = dict(current)
+        for kind, budget in current.items():
+            if self._is_tight(self._curve(kind).bytes_for(min(budget, self.cost.largest)), free):
+                lowered[kind] = self._fitting(kind, free, 1)
+        return lowered
 
     def after_rehearsal(self, current: Budgets, worst: list[Measurement], free: int, may_raise: bool) -> Budgets:
         """`may_raise`: the peaks are exact, and no slice that could need more has gone unrehearsed."""
@@ -89,7 +88,7 @@ class Corrector:
         }
 
     def _is_tight(self, growth: float, free: int) -> bool:
-        return growth > free * (1 - self.margin / 2)
+        return growth > free * (1 - ALLOCATOR_SHARE / 2)
 
     def _curve(self, recomputes: bool) -> MemoryCurve:
         return self.cost.curve(recomputes) if self.cost else IN_PROPORTION
@@ -98,4 +97,4 @@ class Corrector:
         return measured.growth / self._curve(measured.recomputes).bytes_for(measured.tokens)
 
     def _fitting(self, recomputes: bool, free: int, scale: float) -> int:
-        return self._curve(recomputes).tokens_within(free * (1 - self.margin) / scale)
+        return self._curve(recomputes).tokens_within(free * (1 - ALLOCATOR_SHARE) / scale)

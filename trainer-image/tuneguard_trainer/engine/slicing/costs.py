@@ -13,8 +13,8 @@ RECOMPUTATION = 1.35
 """How many times as long a token takes when its activations are recomputed."""
 SPAN_PER_HIDDEN_UNIT = 12
 """For each token a layer's weights take 24 x hidden x hidden operations, and causal attention 2 x hidden x length."""
-ALLOCATOR_SHARE, MALLOC_SHARE = 0.1, 0.25
-"""Of the memory that there is, for what an allocator holds and cannot use. Left to itself, malloc holds more."""
+ALLOCATOR_SHARE = 0.1
+"""Of the memory that there is, for what an allocator holds and cannot use."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,13 @@ class MemoryCurve:
             points.append((tokens, max(traced[tokens], points[-1][1] + 1)))
         return cls(tuple(points))
 
+    def times(self, factor: int) -> Self:
+        return type(self)(tuple((tokens, size * factor) for tokens, size in self.points))
+
+    def at_least(self, other: "MemoryCurve") -> Self:
+        places = {tokens for tokens, _ in self.points + other.points}
+        return self.through({each: int(max(self.bytes_for(each), other.bytes_for(each))) for each in places})
+
     def bytes_for(self, tokens: int) -> float:
         return _along(self.points, tokens)
 
@@ -79,6 +86,8 @@ class MemoryCost:
     """What a slice may add to the memory that is in use between steps."""
     largest: int
     """No slice of this job can have more tokens, whatever its budget."""
+    needs_thrifty_malloc: bool = False
+    """On a CPU: there is no room for what malloc wastes if it is left to itself."""
 
     def curve(self, recomputes: bool) -> MemoryCurve:
         return self.recomputing if recomputes else self.keeping

@@ -70,7 +70,7 @@ def worst_slices(
                 found = WorstSlice(step, [numbers[row] for row in positions], needs, recomputes, index > 0, time)
                 for need, amount in enumerate(needs):
                     rival = worst.setdefault((recomputes, need), found)
-                    if (amount, needs) > (rival.needs[need], rival.needs):
+                    if (amount, needs, index > 0) > (rival.needs[need], rival.needs, rival.follows_another):
                         worst[recomputes, need] = found
                 if index and needs > later.setdefault(recomputes, found).needs:
                     later[recomputes] = found
@@ -87,18 +87,20 @@ def worth_rehearsing(search: Search, cost: MemoryCost | None, keeps_scores: bool
     def needs(each: WorstSlice) -> Needs:
         return each.needs if keeps_scores else each.needs._replace(scores=0)
 
-    def fullness(each: WorstSlice) -> tuple[float, Needs]:
+    def fullness(each: WorstSlice) -> tuple[float, Needs, bool]:
         """A curve is traced on the longest rows. Where the scores are kept, shorter ones need far less."""
         size = (cost.curve(each.recomputes) if cost else IN_PROPORTION).bytes_for(each.needs.tokens)
-        return size * (each.needs.scores / each.needs.tokens if keeps_scores else 1), each.needs
+        return size * (each.needs.scores / each.needs.tokens if keeps_scores else 1), each.needs, each.follows_another
 
     def covers(one: WorstSlice, other: WorstSlice) -> bool:
         enough = all(has >= AS_GOOD_AS * wanted for has, wanted in zip(needs(one), needs(other), strict=True))
-        return enough and (other.recomputes or not one.recomputes)
+        return enough and one.recomputes <= other.recomputes and one.follows_another >= other.follows_another
 
     chosen: list[WorstSlice] = []
     is_complete = True
-    for each in sorted(search.slices, key=fullness, reverse=True):
+    found = search.slices + search.largest_later
+    unbeaten = [each for each in found if not any(covers(one, each) and not covers(each, one) for one in found)]
+    for each in sorted(unbeaten or found, key=fullness, reverse=True):
         if any(covers(one, each) for one in chosen):
             continue
         if chosen and sum(one.time for one in chosen) + each.time > search.step_time:
