@@ -26,7 +26,8 @@ SCORER = transformers.AutoModelForSequenceClassification
 
 
 @pytest.mark.parametrize(
-    ("family", "attention"), [*((each, None) for each in RIGHT.split()), ("llama", "eager"), ("mistral", "eager")]
+    ("family", "attention"),
+    [*((each, None) for each in RIGHT.split()), ("falcon", None), ("llama", "eager"), ("mistral", "eager")],
 )
 def test_a_model_that_passes_the_test_has_the_gradient_that_padding_gives(family, attention):
     model = model_of(family, attention)
@@ -46,7 +47,7 @@ def test_a_model_whose_layers_carry_state_is_padded_without_the_kernels_that_kee
     assert "ValueError: `causal_conv1d_fn` can't keep packed sequences apart" in why_padded(model_of(family))
 
 
-@pytest.mark.parametrize("family", ["bloom", "mpt", "mamba", "falcon"])
+@pytest.mark.parametrize("family", ["bloom", "mpt", "mamba"])
 def test_a_model_with_attention_of_its_own_or_none_is_padded(family):
     assert why_padded(model_of(family)) == "the model's attention cannot be told where a row ends"
 

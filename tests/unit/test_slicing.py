@@ -202,14 +202,15 @@ def test_a_long_row_is_found_among_more_steps_than_are_planned():
 
 def test_the_rehearsal_takes_the_fullest_slice_and_only_as_many_more_as_a_step_has_time_for():
     def rehearsed(rows_in_a_step, keeps_scores=False):
-        steps = [[100] * rows_in_a_step, [800] + [100] * (rows_in_a_step - 10), [90] * rows_in_a_step]
+        steps = [[100] * rows_in_a_step, [800] + [100] * (rows_in_a_step - 10), [80] * rows_in_a_step]
         answers = [[1] * len(steps[0]), [1] * len(steps[1]), steps[2]]
         chosen, is_complete = worth_rehearsing(search(steps, answers), None, keeps_scores)
         return [each.step for each in chosen], is_complete
 
     assert rehearsed(10) == ([1], False)
     assert rehearsed(10, keeps_scores=True) == ([2], False)
-    assert (sorted(rehearsed(50)[0])[-1], rehearsed(50)[1]) == (3, True)
+    assert rehearsed(50) == ([3], True)
+    assert rehearsed(50, keeps_scores=True) == ([2, 3], True)
 
 
 def test_of_equal_slices_the_rehearsal_takes_one_that_finds_gradients_in_memory():

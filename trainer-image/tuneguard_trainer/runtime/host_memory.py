@@ -63,7 +63,7 @@ class HostMemory:
         getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)(0)
 
     def stop_hoarding(self) -> None:
-        """From now on each tensor gets pages of its own, which go back when it is freed. That can take twice as long."""
+        """From now on each tensor gets pages of its own, which go back when it is freed. That is much slower."""
         getattr(ctypes.CDLL(None), "mallopt", lambda *_: None)(_M_MMAP_THRESHOLD, _LEAST_MAPPED_BYTES)
 
     def usage(self) -> HostUsage:

@@ -97,17 +97,15 @@ def worth_rehearsing(search: Search, cost: MemoryCost | None, keeps_scores: bool
         return enough and one.recomputes <= other.recomputes and one.follows_another >= other.follows_another
 
     chosen: list[WorstSlice] = []
-    is_complete = True
     found = search.slices + search.largest_later
     unbeaten = [each for each in found if not any(covers(one, each) and not covers(each, one) for one in found)]
     for each in sorted(unbeaten or found, key=fullness, reverse=True):
         if any(covers(one, each) for one in chosen):
             continue
         if chosen and sum(one.time for one in chosen) + each.time > search.step_time:
-            is_complete = False
-        else:
-            chosen.append(each)
-    return chosen, is_complete
+            return chosen, False
+        chosen.append(each)
+    return chosen, True
 
 
 def _likeliest(
