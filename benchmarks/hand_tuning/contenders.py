@@ -59,6 +59,8 @@ def race(workload: Workload, scratch: Path, on_gpu: bool, runs: int, rivals: Riv
     families = {HAND_TUNED: search.with_defaults, EXPERT: search.as_an_expert, PACKING: search.packed}
     for name, trials in list(families.items())[: list(Rivals).index(rivals) + 1]:
         if (found := search.fastest(trials(workload), scratch, on_gpu, tries, lost)) is None:
+            if name == EXPERT:  # nothing but the defaults fits
+                continue
             raise Broken(
                 f"One row of {workload.longest:,} tokens does not fit {workload.memory_limit}. Raise the limit."
             )

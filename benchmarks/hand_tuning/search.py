@@ -68,12 +68,13 @@ def with_defaults(workload: Workload) -> list[Trial]:
 
 
 def as_an_expert(workload: Workload) -> list[Trial]:
-    """A micro-batch of one row has no padding to remove."""
+    """A micro-batch of one row has no padding to remove. With checkpointing, it is among the defaults."""
     return [
         Trial(workload, width, layout | checkpointing)
         for width in _widths(workload.batch_size)
         for layout in ((_FLAT, _REBALANCED) if width > 1 else ({},))
         for checkpointing in (_KEEPING, {})
+        if layout | checkpointing
     ]
 
 

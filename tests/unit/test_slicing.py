@@ -209,7 +209,7 @@ def test_the_rehearsal_takes_the_fullest_slice_and_only_as_many_more_as_a_step_h
 
     assert rehearsed(10) == ([1], False)
     assert rehearsed(10, keeps_scores=True) == ([2], False)
-    assert rehearsed(50) == ([3], True)
+    assert rehearsed(50) == ([1, 3], True)
     assert rehearsed(50, keeps_scores=True) == ([2, 3], True)
 
 
