@@ -32,7 +32,7 @@ def test_a_planted_cost_shows_at_equal_slices_and_each_failure_is_marked(tmp_pat
                 "saveSteps": 2,
                 "maxLength": 800,
                 "tokenBudget": 800,
-                "args": {"hub_token": "open-sesame"},
+                "args": {"hub_token": "open-sesame", "activation_checkpointing": True},  # alike after a failure too
             },
             recovery={"rehearse": False},
         )

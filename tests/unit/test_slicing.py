@@ -210,7 +210,8 @@ def test_the_rehearsal_takes_the_fullest_slice_and_only_as_many_more_as_a_step_h
     assert rehearsed(10) == ([1], False)
     assert rehearsed(10, keeps_scores=True) == ([2], False)
     assert rehearsed(50) == ([1, 3], True)
-    assert rehearsed(50, keeps_scores=True) == ([2, 3], True)
+    # Step 2's slice has the most scores, but it opens its step. Step 1's has the most of those that find gradients.
+    assert rehearsed(50, keeps_scores=True) == ([2, 1, 3], True)
 
 
 def test_of_equal_slices_the_rehearsal_takes_one_that_finds_gradients_in_memory():
