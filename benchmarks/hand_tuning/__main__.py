@@ -43,8 +43,8 @@ class Size:
 
 CPU_LIMIT, GPU_LIMIT = "1Gi", "4Gi"
 CPU_SIZES = {
-    Part.LONG_TAIL: Size(32, 16, 20),
-    Part.FILE: Size(18, 4, 768),
+    Part.LONG_TAIL: Size(46, 16, 20),
+    Part.FILE: Size(28, 4, 768),
     Part.EQUAL: Size(24, 4, 24),
     Part.TWO_RANKS: Size(10, 16, 20),
 }
