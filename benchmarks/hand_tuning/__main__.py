@@ -46,7 +46,7 @@ CPU_SIZES = {
     Part.LONG_TAIL: Size(46, 16, 20),
     Part.FILE: Size(28, 4, 768),
     Part.EQUAL: Size(24, 4, 24),
-    Part.TWO_RANKS: Size(10, 16, 20),
+    Part.TWO_RANKS: Size(32, 16, 20),
 }
 # The target on a GPU is for the first, so a run that is cut short has it.
 GPU_SIZES = {Part.FILE: Size(40, 128, 2048), Part.LONG_TAIL: Size(40, 64, 192), Part.EQUAL: Size(100, 16, 1024)}
