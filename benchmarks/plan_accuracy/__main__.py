@@ -9,8 +9,9 @@ import statistics
 import subprocess
 import sys
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from multiprocessing import get_context
+from multiprocessing import active_children, get_context
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -29,10 +30,15 @@ def _logged(work: Callable[[], Any], log: Path) -> Any:
 
 
 def _in_forks(works: list[Callable[[], Any]], log: Path) -> list[Any]:
-    """Each in a process of its own, which has the libraries imported already."""
-    with get_context("fork").Pool(len(works), maxtasksperchild=1) as pool:
-        results = [pool.apply_async(_logged, (work, log)) for work in works]
-        return [each.get(JOB_SECONDS) for each in results]
+    """Each in a process of its own, which has the libraries imported already. Unlike a Pool's, it may fork again."""
+    with ProcessPoolExecutor(len(works), get_context("fork")) as pool:
+        try:
+            results = [pool.submit(_logged, work, log) for work in works]
+            return [each.result(JOB_SECONDS) for each in results]
+        except BaseException:
+            for child in active_children():  # a rank would wait for the one that failed
+                child.kill()
+            raise
 
 
 def _free_port() -> int:

@@ -123,11 +123,13 @@ def commands():
     group = typer.main.get_command(app)
     found = {f"tuneguard {name}": each for name, each in group.commands.items()}
     flags = {name: {flag for each in command.params for flag in each.opts} for name, command in found.items()}
-    for main in (*ROOT.glob("benchmarks/*/__main__.py"), *ROOT.glob("hack/*/__main__.py")):
+    packages = (*ROOT.glob("benchmarks/*/__main__.py"), *ROOT.glob("hack/*/__main__.py"))
+    for main in (*packages, ROOT / "benchmarks/slicer.py"):
         tree = ast.parse(main.read_text())
         (function,) = (each for each in tree.body if getattr(each, "name", "") == "main")
         named = {"--" + each.arg.replace("_", "-") for each in function.args.args}
-        flags[f"-m {main.parts[-3]}.{main.parts[-2]}"] = named | set(re.findall(r'"(--[a-z-]+)"', main.read_text()))
+        module = ".".join(main.relative_to(ROOT).with_suffix("").parts[:2])
+        flags[f"-m {module}"] = named | set(re.findall(r'"(--[a-z-]+)"', main.read_text()))
     flags["-m hack.gpu_host"] |= flags["-m benchmarks.hand_tuning"]  # which it passes on
     return flags
 
