@@ -58,7 +58,9 @@ def spec_page() -> str:
             "",
         ],
         *(f"- `{rule.field}`: {rule.message}." for rule in RULES if ".args." not in rule.field),
-        f"- {fixed} and the number of ranks cannot change. Other edits apply from the next attempt.",
+        f"- {fixed} cannot change.",
+        "- An edit of `spec.distributed` or of the number of GPUs [moves the job](shared-cluster.md#resizing-a-job) at "
+        "once. Other edits apply from the next attempt.",
         *["", "`training.args` refuses these options:", "", "| options | why |", "| --- | --- |"],
         *(f"| {', '.join(options)} | {reason} |" for reason, options in refused.items()),
         *["", "## Status", "", *head, *_rows(properties["status"])],

@@ -61,6 +61,31 @@ def test_a_suspended_job_loses_no_step_and_a_failed_one_goes_on_from_its_checkpo
     assert_same_training(read_result(cluster.output("patient")), expected, before)
 
 
+def test_a_running_job_moves_to_two_sharded_pods_with_its_batch_size_and_loses_no_step(cluster, tiny_model):
+    until_told_to_stop = """
+    if FIRST:
+        open("/volume/before-the-move", "w").close()
+        stop = signal.getsignal(signal.SIGTERM)
+        signal.signal(signal.SIGTERM, lambda *args: KEPT.append(stop(*args)))
+        while not KEPT:
+            time.sleep(0.1)
+    """
+    rows = tiny.token_rows([8] * 16 + [100] + [8] * 23)
+    model = cluster.upload_faulty(tiny_model, "moving", until_told_to_stop)
+    cluster.submit("moving", rows, model=model, recovery={"rehearse": False, "maxAttempts": 1})
+    wait_for(lambda: cluster.shell('ls "$1" 2>/dev/null; true', f"{CLAIM}/before-the-move"), 200, 1)
+    cluster.edit("moving", distributed={"nodes": 2, "strategy": "fsdp"})
+    status = cluster.finished("moving")
+
+    first, second = status["attempts"]
+    assert (second["resumedFromStep"], second["parameterShare"]) == (first["reachedStep"], 0.5)
+    assert (first["reachedStep"], status["stepsLost"], status["batchSize"], status["step"]) == (3, 0, 8, 5)
+    (event,) = (each["message"] for each in cluster.events("moving") if each["reason"] == "Resized")
+    assert "from 1 rank under DDP to 2 ranks on 2 nodes under FSDP" in event
+    before, expected = plain_trl(tiny_model, rows, 8)
+    assert_same_training(read_result(cluster.output("moving")), expected, before)
+
+
 @pytest.fixture(scope="module")
 def submitted(installed):
     """These jobs mostly wait, so they do it together."""

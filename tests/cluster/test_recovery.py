@@ -89,11 +89,6 @@ def test_a_row_that_cannot_fit_is_truncated_and_the_loss_is_told(cluster):
     assert read_result(cluster.output("one-row")).logged("num_tokens")[-1] == 3 * SHORT + 2000
 
 
-def saved_bytes_by_rank(checkpoint, strategy):
-    pattern = "pytorch_model_fsdp_0/__{}_*.distcp" if strategy == "fsdp" else "*/*zero_pp_rank_{}_*optim_states.pt"
-    return [sum(path.stat().st_size for path in checkpoint.glob(pattern.format(rank))) for rank in (0, 1)]
-
-
 @pytest.mark.parametrize("strategy", ["fsdp", pytest.param("deepspeed", marks=pytest.mark.exhaustive)])
 def test_two_pods_recover_when_only_one_rank_runs_out(cluster, tiny_model, strategy):
     rows = tiny.token_rows([SHORT] * 40 + [LONG] * 8 + [SHORT] * 5)
@@ -113,8 +108,9 @@ def test_two_pods_recover_when_only_one_rank_runs_out(cluster, tiny_model, strat
     before, expected = plain_trl(tiny_model, rows, 8)
     assert_same_training(read_result(output), expected, before)
 
-    # Each rank says that it holds half, and wrote half: of the weights, or of them and Adam's two moments.
+    # Each rank says that it holds half, and wrote half of the weights and of Adam's two moments.
     assert [attempt["parameterShare"] for attempt in status["attempts"]] == [0.5, 0.5]
-    whole = sum(tensor.numel() * 4 for tensor in before.values()) * (1 if strategy == "fsdp" else 3)
-    for size in saved_bytes_by_rank(output / "checkpoints/attempt-2/checkpoint-7", strategy):
-        assert 0.5 * whole <= size < 0.8 * whole
+    whole = sum(tensor.numel() * 4 for tensor in before.values()) * 3
+    for rank in (0, 1):
+        size = sum(path.stat().st_size for path in output.glob(f"checkpoints/*/checkpoint-7/*/*-{rank}.safetensors"))
+        assert 0.5 * whole <= size < 0.55 * whole

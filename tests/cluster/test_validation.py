@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 
-from support.invalid_jobs import INVALID
+from support.invalid_jobs import INVALID, MOVES
 from support.jobs import manifest, merged
 from tuneguard.api.base import BadInput
 from tuneguard.api.job import FineTuneJob
-from tuneguard.api.rules import EDIT_RULES, refused_edits
+from tuneguard.api.rules import EDIT_RULES, UPGRADE_RULE, refused_edits
 from tuneguard.api.validation import parse_job
 from tuneguard.local.job_file import read_job_file
 
@@ -51,7 +51,8 @@ def test_yaml_scalars_mean_the_same_to_both(installed, tmp_path):
 
 
 def test_only_fields_that_checkpoints_depend_on_are_fixed(cluster):
-    job = manifest("edited", storage={"claimName": "absent"}, training={"args": {"seed": 1}})
+    job = manifest("edited", storage={"claimName": "absent"}, training={"args": {"seed": 1, "optim": "sgd"}})
+    job["spec"]["distributed"] = {"strategy": "fsdp"}
     cluster.apply(job)
     edits = [
         {"method": "dpo"},
@@ -59,7 +60,7 @@ def test_only_fields_that_checkpoints_depend_on_are_fixed(cluster):
         {"lora": {}},
         {"dataset": {"shuffle": False}},
         {"training": {"args": {"seed": 2}}},
-        {"distributed": {"strategy": "fsdp"}},
+        {"distributed": {"nodes": 2}},
         {"storage": {"claimName": "other"}},
         {"resources": {"limits": {"nvidia.com/gpu": 2}}},
     ]
@@ -70,6 +71,30 @@ def test_only_fields_that_checkpoints_depend_on_are_fixed(cluster):
         assert refusal in cluster.apply(edited, check=False)
     free = {"resources": {"limits": {"memory": "2Gi"}}, "recovery": {"maxAttempts": 9}}
     assert "configured" in cluster.apply(merged(job, {"spec": free}))
+
+
+@pytest.mark.parametrize("case", MOVES)
+def test_both_let_the_same_jobs_move_to_other_ranks(cluster, case):
+    spec, edit, is_allowed = MOVES[case]
+    job = manifest(f"moved-{case}", **spec, suspend=True)
+    cluster.apply(job)
+    answer = cluster.apply(merged(job, {"spec": edit}), "--dry-run=server", check=False)
+    assert ("configured" in answer, "tied to how they were sharded" in answer) == (is_allowed, not is_allowed)
+
+
+def test_a_job_of_an_earlier_release_cannot_move_until_its_batch_size_is_recorded(cluster):
+    def set_status(**status):
+        patch = json.dumps({"status": status})
+        cluster.kubectl("patch", "ftj", "earlier", "--subresource=status", "--type=merge", "-p", patch)
+
+    job = manifest("earlier", suspend=True)
+    cluster.apply(job)
+    set_status(attempt=1, startTime="0000-01-01T00:00:00Z")  # the controller cannot read that, and so records nothing
+    moved = merged(job, {"spec": {"distributed": {"nodes": 2}}})
+    assert UPGRADE_RULE.message in cluster.apply(moved, check=False)
+    set_status(batchSize=8)
+    assert "configured" in cluster.apply(moved)
+    cluster.kubectl("delete", "ftj", "earlier")
 
 
 def test_kubectl_explains_a_field(installed):

@@ -148,6 +148,16 @@ def test_one_rank_over_nccl_equals_plain_trl(job, distributed):
     assert_close_to_the_cpu(job, rows, 8)
 
 
+def test_a_checkpoint_moves_between_strategies_and_between_the_gpu_and_the_host(job):
+    zero = {"strategy": "deepspeed"}
+    legs = [{}, {"strategy": "fsdp", "offload": True}, zero | {"zeroStage": 2}, zero | {"offload": True}, {}]
+    rows = tiny.token_rows([faulty.TRIGGER_LENGTH] * 4 * len(legs))
+    tiny.write_rows(job.folder / "train.jsonl", rows)
+    model = faulty.remote(faulty.short_winded_model(job.model, job.folder / "short-winded"))
+    job.run_in_legs(legs, model=model, training={"batchSize": 2, "saveSteps": 1})
+    assert_close_to_the_cpu(job, rows, 2)
+
+
 @pytest.mark.parametrize("strategy", ["fsdp", "deepspeed"])
 @pytest.mark.needs_cuda
 def test_an_optimizer_that_does_not_fit_is_offloaded(job, strategy):

@@ -2,7 +2,7 @@
 
 from datetime import UTC, datetime, timedelta
 
-from support.jobs import manifest
+from support.jobs import manifest, merged
 from tuneguard.api.records import Activity, Error, Heartbeat, Progress, SliceShape, Verdict
 from tuneguard.api.validation import parse_job
 from tuneguard.recovery.decide import decide
@@ -87,3 +87,7 @@ class Story:
 
     def end(self, verdict, host=None):
         return self.see(*[Node(verdict=verdict, ended_at=self.now, host=host)] * self.job.spec.distributed.nodes)
+
+
+def edit(story, **changes):
+    story.job.spec = parse_job(manifest(**merged(story.job.spec.to_dict(), changes))).spec

@@ -81,3 +81,14 @@ def fragmenting_model(source, folder):
     return faulty_model(
         source, folder, f"if torch.is_grad_enabled() and not {cured}: raise torch.OutOfMemoryError({FRAGMENTATION!r})"
     )
+
+
+def short_winded_model(source, folder):
+    """Its disk fills up once an attempt has trained two steps. The job must train on long rows, and save each step."""
+    fill_up = """
+    mailbox = json.loads(os.environ["TUNEGUARD_LAUNCH"])["mailbox"]
+    progress = json.load(open(f"{mailbox}/rank-{os.environ.get('RANK', 0)}.json"))["progress"]
+    if progress["step"] == progress["resumedFromStep"] + 2:
+        raise OSError(28, "No space left on device")
+    """
+    return faulty_model(source, folder, fill_up)

@@ -1,9 +1,8 @@
 """Wrong jobs, each with the refusal that both the API server and `tuneguard run` must give."""
 
-from support.jobs import manifest, script_spec
+from support.jobs import manifest, merged, script_spec
 
 _STRATEGY = "spec.distributed.{0}: Forbidden: {0} needs strategy: {1}"
-_INDIVISIBLE = "spec.training.batchSize: Forbidden: batchSize must be divisible by the number of ranks"
 _NOT_FOR_SCRIPTS = "spec.{}: Forbidden: this field does not apply to method: script, because"
 
 
@@ -29,11 +28,6 @@ INVALID = {
     "env-value": (manifest(env=[{"name": "A", "value": "\0"}]), "spec.env[0].value in body should match"),
     "long-name": (manifest("n" * 51), "metadata.name: Forbidden: the name must be at most 50 characters"),
     "dotted-name": (manifest("llama-3.1"), "metadata.name: Forbidden: the name must be a host name"),
-    "indivisible": (manifest(training={"batchSize": 6}, distributed={"nodes": 2, "processesPerNode": 2}), _INDIVISIBLE),
-    "indivisible-gpus": (
-        manifest(training={"batchSize": 6}, resources={"limits": {"nvidia.com/gpu": "4"}}),
-        _INDIVISIBLE,
-    ),
     "few-gpus": (
         manifest(distributed={"processesPerNode": 2}, resources={"limits": {"nvidia.com/gpu": 1}}),
         "each process needs a GPU of its own",
@@ -76,4 +70,17 @@ INVALID = {
         manifest(training={"args": {"auto_find_batch_size": True}}),
         "spec.training.args.auto_find_batch_size: Forbidden: this option cannot be set: it would change which rows",
     ),
+}
+
+_FSDP, _SGD = {"distributed": {"strategy": "fsdp"}}, {"training": {"args": {"optim": "sgd"}}}
+_TWO_NODES, _TWO_GPUS = {"distributed": {"nodes": 2}}, {"resources": {"limits": {"nvidia.com/gpu": 2}}}
+# A spec, an edit, and whether that is allowed.
+MOVES = {
+    "strategy": ({"training": {"batchSize": 3, "args": {"optim": "adamw_torch"}}}, merged(_FSDP, _TWO_NODES), True),
+    "gpus": (_FSDP, _TWO_GPUS, True),
+    "whole": (_SGD, _TWO_NODES, True),
+    "optimizer": (_SGD, _FSDP, False),
+    "config": ({"distributed": {"strategy": "deepspeed", "config": {"a": 1}}}, _TWO_GPUS, False),
+    "new-config": ({"distributed": {"strategy": "deepspeed"}}, {"distributed": {"config": {"a": 1}}}, False),
+    "script": (script_spec(), _TWO_NODES, False),
 }

@@ -121,6 +121,12 @@ class LocalJob:
             return self.finish(self.start(**spec), expect)
         return self.call(self.command(spec), expect, spec.get("distributed", {}).get("strategy") == "deepspeed")
 
+    def run_in_legs(self, legs, **spec):
+        """Two steps under each of `legs`, which are values of `distributed`. For a `short_winded_model`."""
+        for number, distributed in enumerate(legs, 1):
+            self.run(expect=int(number < len(legs)), distributed=distributed, recovery={"rehearse": False}, **spec)
+            assert (self.status["attempts"][-1]["resumedFromStep"], self.status["step"]) == (2 * number - 2, 2 * number)
+
     def call(self, command, expect=0, deepspeed=False):
         printed = self.folder / "printed.txt"
         code = preloaded.run(command, self.environment, printed, JOB_SECONDS, deepspeed)

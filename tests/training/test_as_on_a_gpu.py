@@ -107,16 +107,18 @@ def test_fsdp_recovers_on_a_mig_instance_and_resumes_with_one_optimizer_state(jo
     tiny.write_rows(job.folder / "eval.jsonl", eval_rows)
     fault = f"if args[0].shape[1] > {faulty.TRIGGER_LENGTH}: raise RuntimeError({MIG_OOM!r})"
     model = faulty.faulty_model(job.model, job.folder / "mig", fault, on_load=COUNT_STATES_ON_THE_DEVICE)
+    # Each step follows a save and an evaluation. With this optimizer, it is torch that writes and reads the checkpoint.
+    args = {"eval_steps": 1, "optim": "rmsprop"}
     job.run(
         model=faulty.remote(model),
         dataset={"eval": "eval.jsonl"},
-        training={"batchSize": 4, "saveSteps": 1, "args": {"eval_steps": 1}},  # each step follows both
+        training={"batchSize": 4, "saveSteps": 1, "args": args},
         distributed={"strategy": "fsdp", "processesPerNode": 2},
         recovery=LATE,
     )
     assert (job.relaunches, job.status["attempts"][1]["resumedFromStep"]) == ([("gpu_oom_capacity", "reduceBatch")], 2)
-    assert {line.partition("zeros left: ")[2] for line in job.logs.splitlines() if "zeros left" in line} == {"0 of 60"}
-    before, expected = plain_trl(job.model, rows, 4)
+    assert {line.partition("zeros left: ")[2] for line in job.logs.splitlines() if "zeros left" in line} == {"0 of 40"}
+    before, expected = plain_trl(job.model, rows, 4, optim="rmsprop")
     assert_same_training(read_result(job.output), expected, before)
 
 

@@ -171,6 +171,15 @@ def test_70b_on_eight_cards_is_not_sent_to_a_host_that_cannot_hold_it(plan, tmp_
     assert fitting(found) == ["lora: {r: 16}"]
 
 
+@pytest.mark.parametrize("remedies", [None, ["offload"]])
+def test_8b_under_ddp_on_eight_cards_fits_by_the_remedy_shard(plan, tmp_path, remedies):
+    real_size(tmp_path, 4096, 14336, 32)
+    eight = {"limits": {"nvidia.com/gpu": 8}}
+    found = plan("--device-memory", "80Gi", resources=eight, recovery={"remedies": remedies})
+    automatic = [each["change"] for each in found["suggestions"] if each["automatic"]]
+    assert automatic == ([] if remedies else ["distributed.strategy: fsdp with full sharding, on 8 GPUs"])
+
+
 def test_8b_on_one_card_is_offered_training_without_master_weights(command, tmp_path):
     real_size(tmp_path, 4096, 14336, 32)
     printed = command("--device-memory", "80GB").stdout

@@ -46,12 +46,12 @@ def test_a_half_written_checkpoint_is_passed_over(job, tmp_path_factory):
     # The newest was never committed, and the one before it lost the end of a file.
     *_, good, cut, newest = committed(job)
     (newest / "manifest.json").unlink()
-    with (cut / "optimizer.pt").open("r+b") as file:
+    with (cut / "state/optimizer-0.safetensors").open("r+b") as file:
         file.truncate(1000)
     job.run(**SHUFFLED)
 
     assert f"checkpoint-{job.status['attempts'][-1]['resumedFromStep']}" == good.name
-    assert f"Passing over {cut}: optimizer.pt is missing or damaged" in job.logs
+    assert f"Passing over {cut}: state/optimizer-0.safetensors is missing or damaged" in job.logs
     assert [path.name for path in sorted(job.output.glob("checkpoints/*/*"))] == [
         f"checkpoint-{n}" for n in (140, 147, 150)
     ]

@@ -4,7 +4,7 @@ from datetime import timedelta
 
 import pytest
 
-from support.evidence import NOW, Story, failed, succeeded
+from support.evidence import NOW, Story, edit, failed, succeeded
 from support.pods import seen_pod
 from tuneguard.controller import kueue
 from tuneguard.controller.names import GROUP_LABEL, QUEUE_LABEL
@@ -53,6 +53,13 @@ def test_a_relaunch_keeps_its_group_once_kueue_would_take_it_as_a_replacement(pe
 def test_other_requests_or_affinity_need_a_new_group(verdict):
     story, pods = queued({"phase": "Failed"}, {"phase": "Running"})
     story.end(verdict, host="node")
+    assert plan(story, pods) == ("job-uid-2", False, 2)
+
+
+def test_another_number_of_pods_needs_a_new_group():
+    story, pods = queued({"phase": "Failed"}, {"phase": "Failed"})
+    edit(story, distributed={"nodes": 3})
+    story.see()
     assert plan(story, pods) == ("job-uid-2", False, 2)
 
 

@@ -4,12 +4,10 @@ from datetime import timedelta
 
 import pytest
 
-from support.evidence import NOW, Story, failed, heartbeat, succeeded
-from support.jobs import manifest, merged, script_spec
-from tuneguard.api.rules import refused_edits
+from support.evidence import NOW, Story, edit, failed, heartbeat, succeeded
+from support.jobs import merged, script_spec
 from tuneguard.api.spec import Export
 from tuneguard.api.status import Cause
-from tuneguard.api.validation import parse_job
 from tuneguard.guard.verdict import script_succeeded
 from tuneguard.recovery.diagnosis import failure
 from tuneguard.recovery.observation import Node, Obstacle
@@ -17,10 +15,6 @@ from tuneguard.recovery.observation import Node, Obstacle
 TRAINING = Node(running=True, heartbeat=heartbeat())
 STOPPED = Node(verdict=failure(Cause.PREEMPTED, "told to stop", heartbeat(step=170, committed_step=170)))
 NO_ROOM = Obstacle("Unschedulable", "No node has room.")
-
-
-def edit(story, **changes):
-    story.job.spec = parse_job(manifest(**merged(story.job.spec.to_dict(), changes))).spec
 
 
 def test_a_job_that_is_created_suspended_has_no_attempt_and_no_clock():
@@ -151,13 +145,6 @@ def test_a_failed_job_goes_on_only_when_it_is_given_more(change, goes_on):
     edit(story, **change)
     decision = story.end(failed(killed=True))  # its last pod is still there
     assert (decision.launch, story.status.attempt, story.status.finished) == (goes_on, 1 + goes_on, not goes_on)
-
-
-def test_the_number_of_gpus_cannot_change_the_number_of_ranks():
-    one, two = ({"limits": {"nvidia.com/gpu": count}} for count in (1, 2))
-    (refusal,) = refused_edits(Story(resources=one).job.spec, Story(resources=two).job.spec)
-    assert "sets the number of ranks" in refusal
-    assert not refused_edits(Story().job.spec, Story(resources=one).job.spec)
 
 
 def test_a_finished_job_expires_after_its_time_to_live_which_can_be_set_afterwards():

@@ -4,7 +4,7 @@ from typing import Any
 
 from tuneguard.api.job import GROUP, KIND, PLURAL, VERSION, FineTuneJob
 from tuneguard.api.owned_args import OWNED_ARGS
-from tuneguard.api.rules import EDIT_RULES, RULES, EditRule, Rule
+from tuneguard.api.rules import EDIT_RULES, RULES, UPGRADE_RULE, EditRule, Rule
 
 Schema = dict[str, Any]
 
@@ -62,8 +62,11 @@ def job_schema() -> Schema:
         option: {"type": kind, "description": f"Refused: {reason}."}
         | ({"x-kubernetes-preserve-unknown-fields": True} if kind == "object" else {})
         for option, (kind, reason) in OWNED_ARGS.items()
-    } | {"beta": {"type": "number", "description": "For dpo and kto: how close the model stays to its reference."}}
-    rules: list[Rule | EditRule] = [*RULES, *EDIT_RULES]
+    } | {
+        "beta": {"type": "number", "description": "For dpo and kto: how close the model stays to its reference."},
+        "optim": {"type": "string", "description": "The optimizer, by its name in transformers."},
+    }
+    rules: list[Rule | EditRule] = [*RULES, *EDIT_RULES, UPGRADE_RULE]
     return {
         "type": "object",
         "description": source["description"],

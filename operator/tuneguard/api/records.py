@@ -11,6 +11,7 @@ from tuneguard.api.base import Record
 from tuneguard.api.job import FineTuneJob
 from tuneguard.api.pod_options import PodOptions
 from tuneguard.api.quantity import readable
+from tuneguard.api.spec import Recovery
 from tuneguard.api.status import Attempt, Cause, InStepRecovery, Settings
 
 LAUNCH_VARIABLE = "TUNEGUARD_LAUNCH"
@@ -44,7 +45,10 @@ class Launch(Record):
     def to_json(self, indent: int | None = None) -> str:
         """A job may name the trainer image of an earlier release, which would refuse what it does not know."""
         conditions = {index: True for index, each in enumerate(self.job.status.conditions) if each.type == "Suspended"}
-        unknown = {"job": {"spec": set(PodOptions.model_fields), "status": {"conditions": conditions}}}
+        spec: dict[str, object] = dict.fromkeys(PodOptions.model_fields, True)
+        if self.job.spec.recovery.remedies == Recovery().remedies:  # each release has its own default
+            spec["recovery"] = {"remedies"}
+        unknown = {"job": {"spec": spec, "status": {"conditions": conditions}}}
         return self.model_dump_json(exclude=unknown, exclude_none=True, indent=indent)  # type: ignore[arg-type]
 
     @property
@@ -112,6 +116,8 @@ class Progress(Record):
     committed_step: Steps
     committed_seconds: float = 0
     """How much of this attempt's training time its checkpoints hold."""
+    portable: bool = False
+    """Other ranks could go on from `committed_step`, under any strategy."""
     tokens: Size = 0
     """Tokens trained on up to `step`, over all ranks and without padding."""
     padded_tokens: Size = 0

@@ -12,7 +12,7 @@ from typing import Any
 
 from tuneguard.api.job import FineTuneJob
 from tuneguard.api.owned_args import OWNED_ARGS
-from tuneguard.api.spec import ENV_NAME, ENV_VALUE, GPU, Spec
+from tuneguard.api.spec import ENV_NAME, ENV_VALUE, GPU, PORTABLE_OPTIMIZERS, Spec
 
 # A pod is named JOB-ATTEMPT-NODE, and that name is its host name: 63 characters at most.
 MAX_NAME = 50
@@ -129,12 +129,6 @@ RULES = [
         lambda job: re.fullmatch(_NAME, job.metadata.name) is not None,
     ),
     Rule(
-        "spec.training.batchSize",
-        "batchSize must be divisible by the number of ranks (nodes x processesPerNode)",
-        f"!has(self.spec.training.batchSize) || self.spec.training.batchSize % ({_D}.nodes * {_PER_NODE}) == 0",
-        lambda job: job.spec.batch_size % job.spec.ranks == 0,
-    ),
-    Rule(
         "spec.distributed.processesPerNode",
         f"each process needs a GPU of its own: processesPerNode is above the {GPU} limit",
         f"{_GPUS} == 0 || {_PER_NODE} <= {_GPUS}",
@@ -234,16 +228,55 @@ RULES = [
     *(_owned(option, reason) for option, (_, reason) in OWNED_ARGS.items()),
 ]
 
-FIXED_FIELDS = ("method", "model", "lora", "dataset", "training", "distributed", "storage")
+
+def _before(cel: str) -> str:
+    return cel.replace("self.", "oldSelf.")
+
+
+def _can_move(before: Spec, after: Spec) -> bool:
+    """Under DDP every rank reads the whole checkpoint, in any format. A script's steps depend on its ranks."""
+    stays_whole = before.distributed.strategy == after.distributed.strategy == "ddp" and not after.is_script
+    return (before.is_portable and after.is_portable) or stays_whole
+
+
+_PORTABLE = (
+    f"!({_SCRIPT}) && !has({_D}.config)"
+    f" && (!has(self.spec.training.args.optim) || self.spec.training.args.optim in {list(PORTABLE_OPTIMIZERS)})"
+)
+_WHOLE = f"!({_SCRIPT}) && {_D}.strategy == 'ddp'"
+_CAN_MOVE = f"({_PORTABLE} && {_before(_PORTABLE)}) || ({_WHOLE} && {_before(_WHOLE)})"
+_SAME_DISTRIBUTED, _SAME_PER_NODE = f"{_D} == {_before(_D)}", f"{_PER_NODE} == {_before(_PER_NODE)}"
+_TIED = (
+    "the checkpoints of a script, of a job with distributed.config, and of an optim other than adamw_torch(_fused)"
+    " are tied to how they were sharded; create a new job"
+)
+
+FIXED_FIELDS = ("method", "model", "lora", "dataset", "training", "storage")
 EDIT_RULES = [
     *map(_fixed, FIXED_FIELDS),
     EditRule(
+        "spec.distributed",
+        f"this field cannot change, because {_TIED}",
+        f"{_SAME_DISTRIBUTED} || {_CAN_MOVE}",
+        lambda before, after: before.distributed == after.distributed or _can_move(before, after),
+    ),
+    EditRule(
         "spec.resources.limits",
-        f"the {GPU} limit sets the number of ranks, which the job's steps and checkpoints depend on; create a new job",
-        f"{_PER_NODE} == {_PER_NODE.replace('self.spec.resources', 'oldSelf.spec.resources')}",
-        lambda before, after: before.distributed != after.distributed or before.ranks == after.ranks,
+        f"the {GPU} limit sets the number of ranks, which cannot change, because {_TIED}",
+        f"!({_SAME_DISTRIBUTED}) || {_SAME_PER_NODE} || {_CAN_MOVE}",
+        lambda before, after: (
+            before.distributed != after.distributed or before.ranks == after.ranks or _can_move(before, after)
+        ),
     ),
 ]
+UPGRADE_RULE = EditRule(
+    "spec.distributed",
+    "the ranks cannot change until a controller of version 0.3.0 or later has recorded status.batchSize",
+    f"{_SCRIPT} || !has(oldSelf.status) || !has(oldSelf.status.attempt) || oldSelf.status.attempt == 0"
+    f" || has(oldSelf.status.batchSize) || ({_SAME_DISTRIBUTED} && {_SAME_PER_NODE})",
+    lambda before, after: True,
+)
+"""Only the spec from before an edit tells a default batch size. A local run still has that spec, and needs no rule."""
 
 
 def _refusal(rule: Rule | EditRule) -> str:

@@ -15,6 +15,7 @@ from tuneguard.api.quantity import Quantity, amount
 GPU = "nvidia.com/gpu"
 DEFAULT_MAX_LENGTH = 2048
 DEFAULT_ROWS_PER_RANK = 8
+PORTABLE_OPTIMIZERS = ("adamw_torch_fused", "adamw_torch")
 # Only a new job is held to these, by the schema and by `rules`. One that is stored without them must still open.
 ENV_NAME, ENV_VALUE = r"^[^=\x00]*$", r"^[^\x00]*$"
 
@@ -27,6 +28,7 @@ class Remedy(StrEnum):
     EXPANDABLE_SEGMENTS = "expandableSegments"
     REDUCE_BATCH = "reduceBatch"
     ACTIVATION_CHECKPOINTING = "activationCheckpointing"
+    SHARD = "shard"
     OFFLOAD = "offload"
     RAISE_MEMORY = "raiseMemory"
     TRUNCATE = "truncate"
@@ -40,6 +42,7 @@ OptionalRemedy = Literal[
     Remedy.EXPANDABLE_SEGMENTS,
     Remedy.REDUCE_BATCH,
     Remedy.ACTIVATION_CHECKPOINTING,
+    Remedy.SHARD,
     Remedy.OFFLOAD,
     Remedy.RAISE_MEMORY,
     Remedy.TRUNCATE,
@@ -79,7 +82,8 @@ class Lora(Section):
 
 class Training(Section):
     batch_size: Count | None = None
-    """Rows in one optimizer step, over all ranks. No remedy changes it. Default: 8 for each rank."""
+    """Rows in one optimizer step, over all ranks. No remedy changes it, and it need not divide by the ranks. Default: 8
+    for each rank of the first attempt."""
     micro_batch_size: Count | None = None
     """The most rows in one slice, which is a micro-batch of a step. Default: no limit but tokenBudget."""
     token_budget: Count | None = None
@@ -215,7 +219,7 @@ class Workload(Section):
     training: Training = Training()
     """Steps, lengths and the optimizer."""
     distributed: Distributed = Distributed()
-    """How many ranks train, and how they share the model."""
+    """How many ranks train, and how they share the model. After an edit, the job saves its last step and goes on."""
     resources: Resources = Resources()
     """The resources of each pod's trainer."""
     resource_claims: list[ResourceClaim] = Field(default=[], max_length=32, exclude_if=lambda it: not it)
@@ -280,8 +284,19 @@ class Spec(PodOptions, Workload):
         return self.training.batch_size or DEFAULT_ROWS_PER_RANK * self.ranks
 
     @property
-    def zero_stage(self) -> int | None:
+    def rows_per_rank(self) -> int:
+        """Of a step, rounded up."""
+        return -(-self.batch_size // self.ranks)
+
+    @property
+    def zero_stage(self) -> Literal[2, 3] | None:
         return (self.distributed.zero_stage or 3) if self.distributed.strategy == "deepspeed" else None
+
+    @property
+    def is_portable(self) -> bool:
+        """Whether any ranks can read its checkpoints, under any strategy. Other jobs save as their libraries do."""
+        optimizer = self.training.args.get("optim")
+        return not self.is_script and self.distributed.config is None and optimizer in (None, *PORTABLE_OPTIMIZERS)
 
     @property
     def shm_volume(self) -> KubernetesObject | None:

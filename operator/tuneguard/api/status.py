@@ -76,6 +76,8 @@ class Settings(Record):
     """Only a slice of more tokens than this recomputes its activations. Absent: all slices do, or none."""
     memory_limit: Quantity | None = None
     """The trainer's memory limit, once raiseMemory has raised it."""
+    shard: bool | None = None
+    """Set by shard: the ranks share more of the model than the spec asks. False once that has failed to start."""
     offload: bool | None = None
     """Set by offload: the optimizer's state, and sharded weights, are kept in host memory."""
     bf16: bool | None = None
@@ -88,6 +90,21 @@ class Settings(Record):
     """The size of /dev/shm, once largerShm has raised it."""
     avoid_nodes: list[str] | None = None
     """Nodes whose GPU failed or was held by others. The pods prefer any other."""
+
+
+class Topology(Record):
+    nodes: int
+    """The number of pods."""
+    processes_per_node: int
+    """Ranks in each pod."""
+    strategy: Literal["ddp", "fsdp", "deepspeed"]
+    """The spec's, or the one that the remedy shard has chosen."""
+    sharding: Literal["hybrid"] | None = None
+    """Absent for full sharding."""
+    zero_stage: Literal[2, 3] | None = None
+    """For deepspeed."""
+    offload: bool | None = None
+    """Whether the spec asked for it."""
 
 
 class InStepRecovery(Record):
@@ -108,6 +125,8 @@ class Attempt(Record):
     """Attempts count from 1."""
     settings: Settings
     """What the attempt runs with. They follow its recoveries, and the size that it gives its slices."""
+    topology: Topology | None = None
+    """The ranks that it was launched with. Absent until then, and for a script."""
     recoveries: list[InStepRecovery] = Field(default=[], exclude_if=lambda it: not it)
     """The times that it ran out of memory and went on, with no relaunch and no step lost."""
     not_before: datetime | None = None
@@ -187,6 +206,8 @@ class Status(Record):
     """What the last attempt was given. A failed job goes on once its spec gives more."""
     conditions: list[Condition] = []
     """Conditions for `kubectl wait`."""
+    batch_size: int | None = None
+    """Rows in one step, as at the first launch. Absent for a script."""
     step: int = 0
     """The last finished step."""
     total_steps: int | None = None

@@ -39,12 +39,13 @@ def queue(job: FineTuneJob) -> str | None:
     return _own_labels(job).get(names.QUEUE_LABEL) or None
 
 
-def _shape(job: FineTuneJob) -> str:
-    """What an admission is for. Pods that differ in it need a new one."""
+def _admission(job: FineTuneJob) -> dict[str, str]:
+    """What an admission is for, as annotations. Pods that differ in it need a new one."""
     settings = job.status.attempts[-1].settings
     placement = job.spec.model_dump(mode="json", include=_PLACEMENT, exclude_defaults=True)
     parts = [_own_labels(job), placement, settings.memory_limit, settings.avoid_nodes]
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
+    shape = hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
+    return {names.GROUP_COUNT_ANNOTATION: str(job.spec.distributed.nodes), names.SHAPE_ANNOTATION: shape}
 
 
 def _is_active(pod: Pod) -> bool:
@@ -65,17 +66,14 @@ def _admitted_group(job: FineTuneJob, pods: list[Pod], now: datetime) -> str | N
         lost = _is_active(pod) and now > (pod.metadata.deletion_timestamp or now) + LOST_AFTER
         if pod.group == newest.group and (pod.released or pod.status.phase == "Succeeded" or lost):
             return None
-    return newest.group if newest.metadata.annotations.get(names.SHAPE_ANNOTATION) == _shape(job) else None
+    return newest.group if _admission(job).items() <= newest.metadata.annotations.items() else None
 
 
 def membership(job: FineTuneJob, pods: list[Pod], now: datetime) -> Membership:
     if queue(job) is None:
         return Membership({}, {})
     group = _admitted_group(job, pods, now) or f"{job.metadata.name}-{job.metadata.uid[:5]}-{job.status.attempt}"
-    return Membership(
-        _own_labels(job) | {names.GROUP_LABEL: group},
-        {names.GROUP_COUNT_ANNOTATION: str(job.spec.distributed.nodes), names.SHAPE_ANNOTATION: _shape(job)},
-    )
+    return Membership(_own_labels(job) | {names.GROUP_LABEL: group}, _admission(job))
 
 
 def must_wait(job: FineTuneJob, pods: list[Pod], now: datetime) -> bool:

@@ -7,6 +7,7 @@ from tuneguard.api.spec import KubernetesObject
 from tuneguard.controller import kueue, names
 from tuneguard.controller.client import Client
 from tuneguard.controller.pod_view import Pod
+from tuneguard.recovery.topology import running_spec
 
 MAX_READS_BY_NAME = 16
 
@@ -21,7 +22,7 @@ async def live_pods(client: Client, job: FineTuneJob, remembered: list[Pod]) -> 
 
 
 async def _read(client: Client, job: FineTuneJob, remembered: list[Pod]) -> list[KubernetesObject]:
-    nodes = job.spec.distributed.nodes if job.status.attempts else 0
+    nodes = running_spec(job.spec, job.status).distributed.nodes if job.status.attempts else 0
     wanted = {names.pod_name(job, node) for node in range(nodes)}
     wanted |= {pod.metadata.name for pod in remembered if not pod.gone}
     # Which group a new pod joins depends on earlier attempts' pods, even those that the watch has yet to show.

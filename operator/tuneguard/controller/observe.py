@@ -14,6 +14,7 @@ from tuneguard.controller.untrusted import credible_heartbeat, credible_verdict
 from tuneguard.guard.verdict import script_succeeded
 from tuneguard.recovery.diagnosis import NO_WORD, Evidence, diagnose, failure, suspicion
 from tuneguard.recovery.observation import Node, Observation, Obstacle
+from tuneguard.recovery.topology import as_running
 
 GUARD_PATIENCE = timedelta(seconds=10)
 SANDBOX_PATIENCE = timedelta(seconds=30)
@@ -34,6 +35,7 @@ _OWN_MEMORY_USE = rf"low on resource: memory.*Container {names.TRAINER} was usin
 
 def observe(job: FineTuneJob, pods: list[Pod], polled: Mapping[str, list[Heartbeat]], now: datetime) -> Observation:
     """`polled` holds, by pod uid, the heartbeats that each guard last served."""
+    job = as_running(job)
     current = [pod for pod in pods if pod.attempt == job.status.attempt and pod.node < job.spec.distributed.nodes]
     nodes = {}
     for pod in current:

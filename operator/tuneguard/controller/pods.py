@@ -15,6 +15,7 @@ from tuneguard.controller.kueue import Membership
 from tuneguard.controller.manifests import owned_metadata
 from tuneguard.guard.server import PORT
 from tuneguard.recovery.start import expands_by_default
+from tuneguard.recovery.topology import as_running
 
 VOLUME = Path("/volume")
 MAILBOX = Path("/run/tuneguard")
@@ -107,7 +108,7 @@ def _own_volumes(spec: Spec, settings: Settings) -> list[KubernetesObject]:
 def _launch(job: FineTuneJob, node: int) -> Launch:
     several = job.spec.distributed.nodes > 1
     return Launch(
-        job=job,
+        job=as_running(job),
         node=node,
         leader_host=f"{names.pod_name(job, 0)}.{names.service_name(job)}" if several else "127.0.0.1",
         leader_port=LEADER_PORT,

@@ -5,6 +5,7 @@ from tuneguard.api.spec import Spec
 from tuneguard.api.status import Attempt, Settings, Status
 from tuneguard.recovery import ledger
 from tuneguard.recovery.start import first_settings
+from tuneguard.recovery.topology import running_spec
 from tuneguard.storage.facts import Facts
 from tuneguard.storage.manifests import commits
 from tuneguard.storage.output import OutputFolder, read_record
@@ -25,11 +26,11 @@ def rebuilt_status(job: FineTuneJob, output: OutputFolder) -> Status:
     last = max([last_attempt(job, output), *(each.attempt for each in whole)])
     if not last:
         return Status()
-    settings = first_settings(job.spec)
+    status = Status(attempt=last, warnings=[LOST], batch_size=whole[-1].batch_size if whole else None)
+    settings = first_settings(running_spec(job.spec, status))
     if job.spec.training.max_length is None and not job.spec.is_script:  # the model's context may have lowered it
         lengths = (each.lengths.max_length for each in facts.values() if each.lengths)
         settings.max_length = next(filter(None, lengths), settings.max_length)
-    status = Status(attempt=last, warnings=[LOST])
     for number in sorted({1, last, *(each.attempt for each in whole[-1:])}):
         for earlier in (each for attempt, each in facts.items() if attempt <= number):
             settings = _with_changes_to_result(job.spec, settings, earlier)

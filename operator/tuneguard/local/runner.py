@@ -21,6 +21,7 @@ from tuneguard.recovery.decide import decide
 from tuneguard.recovery.decision import Decision, Notice
 from tuneguard.recovery.diagnosis import failure
 from tuneguard.recovery.observation import Node, Observation
+from tuneguard.recovery.topology import as_running
 from tuneguard.storage.full_disk import folder_of, is_full_disk, no_room_in
 from tuneguard.storage.output import OutputFolder
 
@@ -137,7 +138,7 @@ class LocalRun:
         port = _free_port()
         for node in range(self._job.spec.distributed.nodes):
             launch = Launch(
-                job=self._job.model_copy(deep=True),
+                job=as_running(self._job).model_copy(deep=True),
                 node=node,
                 leader_host="127.0.0.1",
                 leader_port=port,

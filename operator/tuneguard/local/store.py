@@ -12,7 +12,7 @@ from tuneguard.api.status import Phase, Status
 from tuneguard.api.validation import invalid
 from tuneguard.local.finished import other_inputs
 from tuneguard.local.lost_status import last_attempt, rebuilt_status
-from tuneguard.recovery import lifecycle
+from tuneguard.recovery import lifecycle, topology
 from tuneguard.storage.full_disk import is_full_disk
 from tuneguard.storage.output import COMMITTED, OutputFolder, read_status, replace_file
 
@@ -117,4 +117,5 @@ def _stored(output: OutputFolder) -> FineTuneJob | None:
     found = (read_status(path) for path in (output.status, output.status_copy))
     last = last_attempt(job, output)
     job.status = next((each for each in found if each and each.attempt >= last), None) or rebuilt_status(job, output)
+    topology.note_unrecorded(job.spec, job.status)
     return job

@@ -7,7 +7,7 @@ from tuneguard.api.job import FineTuneJob
 from tuneguard.api.records import Heartbeat, Verdict
 from tuneguard.api.spec import Spec
 from tuneguard.api.status import Cause, Phase
-from tuneguard.recovery import gang, ledger, lifecycle, sentences
+from tuneguard.recovery import gang, ledger, lifecycle, sentences, topology
 from tuneguard.recovery.case import Case, blame_leak
 from tuneguard.recovery.decision import Decision, Notice
 from tuneguard.recovery.devices import unused_devices
@@ -26,11 +26,13 @@ def decide(job: FineTuneJob, seen: Observation, now: datetime) -> Decision:
     decision = lifecycle.reopen_if_given_more(job)
     if decision.status.attempt != job.status.attempt:
         seen = Observation()
+    topology.note_unrecorded(job.spec, decision.status)
     if not decision.status.finished:
         _go_on(job, decision, seen, now)
         ledger.derive_conditions(decision.status, now)
     if decision.launch:
         decision.status.allowance = lifecycle.at_launch(job.spec)
+        topology.settle(job.spec, decision)
     if decision.status.finished:
         lifecycle.after_the_end(job.spec, decision, now)
     elif (deadline := lifecycle.deadline(job.spec, decision.status)) and now < deadline:
@@ -54,8 +56,9 @@ def _go_on(job: FineTuneJob, decision: Decision, seen: Observation, now: datetim
 
 
 def _follow_attempt(job: FineTuneJob, decision: Decision, seen: Observation, now: datetime, halting: bool) -> None:
-    spec, status = job.spec, decision.status
-    attempt = status.attempts[-1]
+    status = decision.status
+    spec, attempt = topology.running_spec(job.spec, status), status.attempts[-1]
+    moving = topology.was_edited(job.spec, attempt)
     heartbeat = _furthest_heartbeat(seen)
     if heartbeat:
         _hear(spec, decision, heartbeat, now)
@@ -69,7 +72,7 @@ def _follow_attempt(job: FineTuneJob, decision: Decision, seen: Observation, now
     if finished >= (spec.distributed.nodes if spec.is_script else 1):
         _succeed(spec, decision, now)
         return
-    if halting and len(verdicts) < len(seen.nodes):
+    if (halting or moving) and len(verdicts) < len(seen.nodes):
         decision.stop, status.message = True, "Committing the last step, and stopping."
         return
     verdicts = [verdict for verdict in verdicts if verdict.cause]
@@ -77,9 +80,13 @@ def _follow_attempt(job: FineTuneJob, decision: Decision, seen: Observation, now
         verdicts.append(failure(Cause.PREEMPTED, f"node {missing[0]} was removed", heartbeat))
         seen = replace(seen, undisturbed=False)
 
-    if halting:
+    if (halting or moving) and verdicts and root_cause(verdicts).cause not in (Cause.PREEMPTED, *_ECHOES):
+        _answer_failure(decision, Case(spec, status.attempts, root_cause(verdicts)), now)
+    elif halting:
         if verdicts:
-            _end_on_request(spec, decision, root_cause(verdicts), now)
+            _end_on_request(spec, decision, now)
+    elif moving:
+        _move(decision, now)
     elif verdicts and root_cause(verdicts).cause is Cause.COLLECTIVE_TIMEOUT and gang.gives_way_at(spec, seen):
         _give_way(job, decision, f"{gang.shortfall(spec, seen)} They have waited for the others in vain.", now)
     elif verdicts:
@@ -107,17 +114,25 @@ def _weigh_verdicts(spec: Spec, decision: Decision, seen: Observation, verdicts:
     _answer_failure(decision, case, now)
 
 
-def _end_on_request(spec: Spec, decision: Decision, verdict: Verdict, now: datetime) -> None:
+def _end_on_request(spec: Spec, decision: Decision, now: datetime) -> None:
     status = decision.status
-    if verdict.cause not in (Cause.PREEMPTED, *_ECHOES):
-        _answer_failure(decision, Case(spec, status.attempts, verdict), now)
-        return
     attempt = status.attempts[-1]
     attempt.cause, attempt.ended_at = Cause.PREEMPTED, now.replace(microsecond=0)
     overdue = lifecycle.is_overdue(spec, status, now)
     attempt.message = f"{'Stopped at the deadline' if overdue else 'Suspended'} after step {status.step:,}."
     if not overdue:
         ledger.add_attempt(status, attempt.settings)
+
+
+def _move(decision: Decision, now: datetime) -> None:
+    status = decision.status
+    attempt = status.attempts[-1]
+    attempt.cause, attempt.ended_at = Cause.PREEMPTED, now.replace(microsecond=0)
+    attempt.message = f"Stopped after step {status.step:,}, because the spec asks for other ranks."
+    status.phase, status.message = Phase.PENDING, sentences.resuming(ledger.committed_step(status), "on other ranks")
+    ledger.add_attempt(status, attempt.settings)
+    ledger.unblock(status, now)
+    decision.launch = True
 
 
 def _unless_left_waiting(verdict: Verdict, seen: Observation) -> Verdict:

@@ -41,6 +41,9 @@ def respond(case: Case, retries: int) -> Relaunch | GiveUp:
 
     if treatment := remedies.choose(case):
         return Relaunch(treatment.settings, treatment.phrase, retries=0, remedy=treatment.remedy)
+    if remedies.broken_by_sharding(case):
+        settings = case.settings.model_copy(update={"shard": False})
+        return Relaunch(settings, "without the remedy shard, which this job does not seem to take", retries)
     if advice := _why_no_retry_can_help(case):
         return advice
     if (cause is Cause.PREEMPTED and not case.undisturbed) or (cause is Cause.MEMORY_LEAK and case.got_further):

@@ -9,7 +9,7 @@ from tuneguard.api.job import FineTuneJob
 from tuneguard.api.quantity import amount
 from tuneguard.api.spec import Export, Spec
 from tuneguard.api.status import Allowance, Phase, Status
-from tuneguard.recovery import ledger
+from tuneguard.recovery import ledger, topology
 from tuneguard.recovery.decision import Decision, Notice
 
 DEADLINE_EXCEEDED = "DeadlineExceeded"
@@ -131,7 +131,8 @@ def _is_given_more(spec: Spec, status: Status) -> bool:
         return False
     had, now = status.allowance.limits | status.allowance.resources, at_launch(spec)
     raised = any(size > had.get(name, 0) for name, size in (_limits(spec) | now.resources).items())
-    return raised or now.surroundings != status.allowance.surroundings
+    moved = any(topology.was_edited(spec, last) for last in status.attempts[-1:])
+    return raised or moved or now.surroundings != status.allowance.surroundings
 
 
 def reopen(job: FineTuneJob) -> Status:

@@ -12,6 +12,7 @@ from tuneguard.api.status import GPU_OOM, OUT_OF_MEMORY, Cause, Settings
 from tuneguard.recovery.budget import share_to_keep
 from tuneguard.recovery.case import Case
 from tuneguard.recovery.start import expands_by_default
+from tuneguard.recovery.topology import sharded_further, strategy_name, topology_of
 
 IN_STEP_REMEDIES = (Remedy.REDUCE_BATCH, Remedy.ACTIVATION_CHECKPOINTING)
 """Those that need no relaunch."""
@@ -133,6 +134,16 @@ def _truncate(case: Case) -> Treatment | None:
     return _changed(case, Remedy.TRUNCATE, phrase, max_length=length, token_budget=budget)
 
 
+def _shard(case: Case) -> Treatment | None:
+    further, heartbeat = sharded_further(case.spec), case.verdict.heartbeat
+    if further is None or case.settings.shard is not None:
+        return None
+    if not (heartbeat and heartbeat.progress and heartbeat.progress.portable):
+        return None
+    phrase = f"with the model sharded over all {further.ranks:,} ranks by {strategy_name(topology_of(further))}"
+    return _changed(case, Remedy.SHARD, phrase, shard=True)
+
+
 def could_offload(case: Case) -> bool:
     """Whether it would take anything off the GPU, given host memory enough."""
     if case.verdict.cause not in GPU_OOM or (case.spec.is_script and not (case.script and case.script.can_offload)):
@@ -197,6 +208,7 @@ _REMEDIES: dict[Remedy, Callable[[Case], Treatment | None]] = {
     Remedy.ACTIVATION_CHECKPOINTING: _activation_checkpointing,
     Remedy.RAISE_MEMORY: _raise_memory,
     Remedy.TRUNCATE: _truncate,
+    Remedy.SHARD: _shard,
     Remedy.OFFLOAD: _offload,
     Remedy.GATHER_ON_CPU: _gather_on_cpu,
     Remedy.FEWER_LOADER_WORKERS: _fewer_loader_workers,
@@ -204,15 +216,16 @@ _REMEDIES: dict[Remedy, Callable[[Case], Treatment | None]] = {
     Remedy.BF16: _bf16,
 }
 # Remedies that keep the result come first. Loading, the optimizer and saving involve no slice.
-_MORE_ROOM = [Remedy.EXPANDABLE_SEGMENTS, Remedy.OFFLOAD, Remedy.RAISE_MEMORY]
+_LESS_STATE = [Remedy.SHARD, Remedy.OFFLOAD, Remedy.RAISE_MEMORY]
+_MORE_ROOM = [Remedy.EXPANDABLE_SEGMENTS, *_LESS_STATE]
 _BY_ACTIVITY = {
     Activity.TRAIN: [Remedy.REDUCE_BATCH, Remedy.ACTIVATION_CHECKPOINTING, *_MORE_ROOM, Remedy.TRUNCATE],
     Activity.REFERENCE: [Remedy.REDUCE_BATCH, *_MORE_ROOM, Remedy.TRUNCATE],
     Activity.EVAL: [Remedy.REDUCE_BATCH, *_MORE_ROOM],
     Activity.SCRIPT: [Remedy.EXPANDABLE_SEGMENTS, Remedy.RAISE_MEMORY],
-    Activity.LOAD: [Remedy.OFFLOAD, Remedy.RAISE_MEMORY],
-    Activity.OPTIMIZER: [Remedy.OFFLOAD, Remedy.RAISE_MEMORY],
-    Activity.SAVE: [Remedy.GATHER_ON_CPU, Remedy.OFFLOAD, Remedy.RAISE_MEMORY],
+    Activity.LOAD: _LESS_STATE,
+    Activity.OPTIMIZER: _LESS_STATE,
+    Activity.SAVE: [Remedy.GATHER_ON_CPU, *_LESS_STATE],
 }
 _BESIDE_A_GPU = [Remedy.FEWER_LOADER_WORKERS, Remedy.RAISE_MEMORY]
 _BY_OTHER_CAUSE: dict[Cause | None, list[Remedy]] = {
@@ -252,3 +265,11 @@ def broken_by_expandable_segments(case: Case) -> bool:
         and (just_applied or (untried and "cuda" in case.verdict.detail.lower()))
         and (heartbeat is None or heartbeat.largest_slice is None)
     )
+
+
+def broken_by_sharding(case: Case) -> bool:
+    """Some models and options work only unsharded: the attempt after the remedy dies before it has finished a step."""
+    progress = case.verdict.heartbeat.progress if case.verdict.heartbeat else None
+    just_applied = case.settings.shard and case.previous and case.previous.remedy is Remedy.SHARD
+    has_trained = progress and progress.step > progress.resumed_from_step
+    return bool(case.verdict.cause in (Cause.UNKNOWN, Cause.USER_ERROR) and just_applied and not has_trained)

@@ -9,14 +9,17 @@ import logging
 import os
 import shutil
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from itertools import chain
 from pathlib import Path
 from uuid import uuid4
 
 from tuneguard.api.base import BadInput, Record
 from tuneguard.api.job import FineTuneJob
 from tuneguard.recovery.lifecycle import has_exported
-from tuneguard.storage.manifests import Commit, describe, last_step_is_gone, matches
+from tuneguard.storage.manifests import Commit, File, describe, last_step_is_gone, matches
 from tuneguard.storage.output import COMMITTED, OutputFolder
 from tuneguard_trainer.checkpoints.cleanup import MANIFEST, discard_drafts, discard_unfinished_saves
 from tuneguard_trainer.runtime.errors import Replaced
@@ -25,7 +28,9 @@ from tuneguard_trainer.runtime.user_warnings import warn
 
 log = logging.getLogger("tuneguard")
 
-FORMAT_VERSION, RULES = 1, 2
+TRAINERS_FORMAT, PORTABLE_FORMAT = 1, 2
+"""The files that transformers' Trainer writes under the job's strategy, and those of `engine/portable.py`."""
+RULES = 2
 DAMAGED = "damaged.txt"
 SAVE_SECONDS = 600
 """Between checkpoints, unless the spec has saveSteps."""
@@ -44,18 +49,26 @@ class Origin(Record):
 
 
 class Manifest(Commit):
-    format_version: int = FORMAT_VERSION
+    format_version: int = TRAINERS_FORMAT
     tokens: int
     padded_tokens: int = 0
     owes_evaluation: bool = False
     """The evaluation after this step was broken off."""
     origin: Origin
 
+    @property
+    def is_portable(self) -> bool:
+        return self.format_version == PORTABLE_FORMAT
+
 
 @dataclass(frozen=True)
 class Checkpoint:
     folder: Path
     manifest: Manifest
+
+    def files_like(self, pattern: str) -> list[Path]:
+        """Only those that were committed."""
+        return [self.folder / file.path for file in self.manifest.files if fnmatchcase(file.path, pattern)]
 
 
 class CheckpointStore:
@@ -102,24 +115,32 @@ class CheckpointStore:
         return (self.folder / f"checkpoint-{step}" / MANIFEST).exists()
 
     def commit(
-        self, step: int, tokens: int, origin: Origin, padded_tokens: int = 0, owes_evaluation: bool = False
+        self,
+        step: int,
+        tokens: int,
+        origin: Origin,
+        padded_tokens: int = 0,
+        owes_evaluation: bool = False,
+        hashed: Sequence[File] = (),
     ) -> None:
-        """Every rank calls this, once it has written its part."""
-        folder, ranks = self.folder / f"checkpoint-{step}", self._ranks
-        ranks.wait()
+        """Every rank calls this, once it has written its part. It has flushed the files in `hashed` already."""
+        folder, ranks, spec = self.folder / f"checkpoint-{step}", self._ranks, self._job.spec
+        known = {file.path: file for files in ranks.gather(hashed) for file in files}
         # On a network file system, one node's listing can lag behind another's writes.
         listings = ranks.gather([str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()])
-        paths = sorted({path for listing in listings for path in listing})
+        paths = sorted({path for listing in listings for path in listing} - known.keys())
         described = ranks.gather([describe(folder, path, flush=True) for path in paths[ranks.rank :: ranks.size]])
         manifest = Manifest(
+            format_version=PORTABLE_FORMAT if spec.is_portable else TRAINERS_FORMAT,
             job=self._job.metadata.uid,
             attempt=self._job.status.attempt,
             step=step,
+            batch_size=None if spec.is_script else spec.batch_size,
             tokens=tokens,
             padded_tokens=padded_tokens,
             owes_evaluation=owes_evaluation,
             origin=origin,
-            files=sorted((file for files in described for file in files), key=lambda file: file.path),
+            files=sorted(chain(known.values(), *described), key=lambda file: file.path),
         )
         ranks.on_leader(lambda: self._seal(folder, manifest))
 
@@ -192,7 +213,7 @@ class CheckpointStore:
 def _read_manifest(path: Path) -> Manifest | None:
     try:
         facts = json.loads(path.read_bytes())
-        if facts["formatVersion"] > FORMAT_VERSION:
+        if facts["formatVersion"] > PORTABLE_FORMAT:
             raise BadInput(f"{path} was written by a later version of Tuneguard. Resume it with that version's image")
         return Manifest.model_validate(facts)
     except (FileNotFoundError, KeyError, TypeError, ValueError):

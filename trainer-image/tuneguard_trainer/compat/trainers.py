@@ -4,7 +4,7 @@ import math
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -118,6 +118,30 @@ def before_each_update(optimizer: object, call: Callable[[], None]) -> None:
             return step(*args, **options)
 
         optimizer.optimizer.step = announced
+
+
+def saving_with(trainer: Trainer, save: Callable[[], None]) -> AbstractContextManager[None]:
+    """`save` writes each checkpoint in Trainer's place."""
+    return overriding(trainer, _save_checkpoint=lambda *_: save())
+
+
+def resuming_with(
+    trainer: Trainer, load: Callable[[], None], load_random_state: Callable[[], None]
+) -> AbstractContextManager[None]:
+    """Trainer reads only its own state from the checkpoint. `load` is called once the model is wrapped or sharded."""
+    prepare = trainer._prepare_for_training
+
+    def prepare_and_load(max_steps: int, dataloader: Any, _: str) -> Any:
+        prepared = prepare(max_steps, dataloader, None)
+        load()
+        return prepared
+
+    return overriding(
+        trainer,
+        _prepare_for_training=prepare_and_load,
+        _load_from_checkpoint=lambda *_: None,
+        _load_rng_state=lambda _: load_random_state(),
+    )
 
 
 def write_checkpoint(trainer: Trainer) -> None:

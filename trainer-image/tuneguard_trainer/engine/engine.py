@@ -72,6 +72,7 @@ class Engine(TrainerCallback):
             internals.exact_checkpoints(trainer),
             internals.one_optimizer_state(trainer) if trainer.is_fsdp_enabled else nullcontext(),
             internals.watching_gradients(trainer, self._divergence.note_gradient),
+            self._saver.portable.in_place_of_the_trainers(),
         ):
             try:
                 result = trainer.train(**options)

@@ -67,7 +67,7 @@ class LastStep:
                 time.sleep(0.1)
         try:
             if store.has_committed(step):
-                self._context.reporter.committed(step)
+                self._context.reporter.committed(step, self._context.spec.is_portable)
                 return
             with self._context.ranks.alone(), internals.saving_alone(self._trainer):
                 self._commit(owes_evaluation)

@@ -1,25 +1,17 @@
 """The memory of an optimizer's state: how much it is, and a stand-in for it before the first update."""
 
 import logging
-from typing import Any
 
 import torch
 from transformers import Trainer
 
 from tuneguard.api.offload import offloaded
 from tuneguard.api.records import Launch
-from tuneguard_trainer.models.strategies import optimizer_shards
+from tuneguard_trainer.models.strategies import innermost_optimizer, optimizer_shards
 
 log = logging.getLogger("tuneguard")
 
 _SAMPLE_SHAPE = (512, 512)
-
-
-def innermost_optimizer(trainer: Trainer) -> Any:
-    optimizer = trainer.optimizer
-    while hasattr(optimizer, "optimizer"):
-        optimizer = optimizer.optimizer
-    return optimizer
 
 
 def stand_in_for_state(trainer: Trainer, launch: Launch) -> list[torch.Tensor]:

@@ -11,6 +11,7 @@ from tuneguard.api.records import Activity, Advice
 from tuneguard_trainer.checkpoints.store import SAVE_SECONDS, Origin
 from tuneguard_trainer.engine.context import Context
 from tuneguard_trainer.engine.divergence import DivergenceWatch
+from tuneguard_trainer.engine.portable import PortableCheckpoints
 from tuneguard_trainer.models.strategies import has_finite_weights
 from tuneguard_trainer.resources.storage import keeps_best
 from tuneguard_trainer.runtime.errors import Diverged
@@ -19,6 +20,7 @@ from tuneguard_trainer.runtime.errors import Diverged
 class Saver:
     def __init__(self, trainer: Trainer, context: Context, origin: Origin, divergence: DivergenceWatch) -> None:
         self._trainer, self._context, self._origin, self._divergence = trainer, context, origin, divergence
+        self.portable = PortableCheckpoints(trainer, context)
         self._due = self._put_off = False
         self._advised = 0
 
@@ -79,9 +81,9 @@ class Saver:
         if not has_finite_weights(self._trainer.model, self._context.ranks):
             raise Diverged("the weights are no longer finite")
         store.pinned = [Path(state.best_model_checkpoint)] if state.best_model_checkpoint else []
-        progress = reporter.progress
-        store.commit(state.global_step, progress.tokens, self._origin, progress.padded_tokens, owes_evaluation)
+        progress, hashed = reporter.progress, self.portable.hashed
+        store.commit(state.global_step, progress.tokens, self._origin, progress.padded_tokens, owes_evaluation, hashed)
         self._due, self._saved = False, time.monotonic()
-        reporter.committed(state.global_step, self._saved - self._began)
+        reporter.committed(state.global_step, self._context.spec.is_portable, self._saved - self._began)
         reporter.begin(Activity.SAVE)
         store.prune()

@@ -104,6 +104,13 @@ def parameter_share(spec: Spec, model: torch.nn.Module) -> float:
     return round(float(held / whole), 4)
 
 
+def innermost_optimizer(trainer: Trainer) -> Any:
+    optimizer = trainer.optimizer
+    while hasattr(optimizer, "optimizer"):
+        optimizer = optimizer.optimizer
+    return optimizer
+
+
 def optimizer_shards(spec: Spec, model: torch.nn.Module) -> list[tuple[int, torch.dtype]]:
     """For each trainable parameter, how many of its elements this rank's optimizer updates, and in which type."""
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]

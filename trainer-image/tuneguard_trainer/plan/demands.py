@@ -42,6 +42,6 @@ def _of_data(source: Rows, steps: list[tuple[int, list[int]]], ranks: int, limit
 
 def _of_made_up(maker: RowMaker, limits: SliceLimits) -> list[Demand]:
     spec, (length,) = maker.recipe.spec, limits.layout.lengths_of(maker.rows(1))
-    rounds = plan_step([length] * min(spec.batch_size // spec.ranks, MOST_TOKENS // length + 1), 1, limits)
+    rounds = plan_step([length] * min(spec.rows_per_rank, MOST_TOKENS // length + 1), 1, limits)
     widest = {each.recomputes: len(each.slices[0]) for each in sorted(rounds, key=lambda each: len(each.slices[0]))}
     return [Demand(maker.rows(rows), len(rounds) > 1, recomputes=recomputes) for recomputes, rows in widest.items()]

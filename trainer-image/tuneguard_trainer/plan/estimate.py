@@ -34,8 +34,6 @@ class Peak:
 class Estimator:
     def __init__(self, spec: Spec, tracer: Tracer) -> None:
         self.spec, self.tracer, self.footprint = spec, tracer, footprint(spec, tracer)
-        self.share = spec.batch_size // spec.ranks
-        """The rows that a rank has of each step."""
 
     def peak(self, *demands: Demand) -> Peak:
         worst = max(map(self.in_slice, demands), key=lambda each: each.total)
@@ -49,7 +47,7 @@ class Estimator:
         return Peak(parts, "train" if demand.training else "eval", shape)
 
     def _demand(self, maker: RowMaker, rows: int) -> Demand:
-        return Demand(maker.rows(rows), follows_another=self.share > 1)
+        return Demand(maker.rows(rows), follows_another=self.spec.rows_per_rank > 1)
 
     def of_row(self, maker: RowMaker) -> Peak:
         return self.peak(self._demand(maker, 1))
@@ -75,7 +73,7 @@ class Estimator:
         def cost(rows: int) -> int:
             return max(self.in_slice(each).total for each in self._widths(workload, rows))
 
-        most = max(min(self.share, MOST_TOKENS // workload.longest.length), 1)
+        most = max(min(self.spec.rows_per_rank, MOST_TOKENS // workload.longest.length), 1)
         return self.peak(*self._widths(workload, largest_within(cost, usable, guess, most)))
 
     def host_need(self, peak: int) -> host.HostNeed:

@@ -42,7 +42,7 @@ class _Curves:
         self._job, self._densest = job, densest
         spec, settings, layout = job.spec, first_settings(job.spec), job.tracer.layout
         (self.longest,) = layout.lengths_of(densest.rows(1))
-        share, in_budget = -(-spec.batch_size // spec.ranks), -(-settings.token_budget // self.longest)
+        share, in_budget = spec.rows_per_rank, -(-settings.token_budget // self.longest)
         self._most_rows = max(min(settings.micro_batch_size, share, in_budget, MOST_TOKENS // self.longest), 1)
         self.largest = layout.tokens([self.longest] * self._most_rows)
 

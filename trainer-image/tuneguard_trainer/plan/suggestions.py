@@ -11,6 +11,7 @@ from tuneguard.api.plan import Suggestion
 from tuneguard.api.quantity import amount, readable, rounded_up
 from tuneguard.api.spec import GPU, Distributed, Lora, Remedy, Resources, Spec
 from tuneguard.recovery.start import first_settings
+from tuneguard.recovery.topology import sharded_further
 from tuneguard_trainer.plan.estimate import Estimator
 from tuneguard_trainer.plan.room import Limit
 from tuneguard_trainer.plan.trace import Tracer
@@ -104,6 +105,7 @@ class Adviser:
         if not tracer.on_gpu:
             return
         quantized, copied = spec.model.quantization is not None, spec.distributed.strategy == "ddp"
+        by_remedy = sharded_further(spec) if spec.recovery.allows(Remedy.SHARD) else None
         if quantized:  # such weights cannot be sharded
             spec = _with(spec, "model", quantization=None)
         if copied:
@@ -117,10 +119,14 @@ class Adviser:
             change = f"no model.quantization, and {change}" if quantized else change
             return self._judged(change, Estimator(changed, tracer), changes_result=quantized)
 
+        if by_remedy and (remedied := judged(_sharding(by_remedy), by_remedy)).fits:
+            yield remedied.model_copy(update={"automatic": True})
+            return
         if not spec.distributed.offload:
             change = "distributed: {strategy: fsdp, offload: true}" if copied else "distributed.offload: true"
             offloaded = judged(change, _with(spec, "distributed", offload=True))
-            offloaded.automatic = not copied and spec.recovery.allows(Remedy.OFFLOAD) and _has_host(spec, offloaded)
+            is_allowed = spec.recovery.allows(Remedy.OFFLOAD) and (not copied or by_remedy is not None)
+            offloaded.automatic = is_allowed and _has_host(spec, offloaded)
             yield offloaded
         stages = [spec, _with(spec, "distributed", zero_stage=3)] if spec.zero_stage == 2 else [spec]
         for stage in stages:

@@ -59,7 +59,9 @@ def loading(spec: Spec, sizes: Sizes) -> HostNeed:
 
 
 def _saving(spec: Spec, sizes: Sizes) -> int:
-    """A GPU's tensors pass through the host on their way to the volume."""
+    """A GPU's tensors pass through the host on their way to the volume, in a portable save a few MiB at a time."""
+    if spec.is_portable:
+        return 0
     if spec.distributed.strategy == "fsdp":
         return _in_pod(spec, max(sizes.saved_weight_bytes, sizes.state_bytes))
     return 0 if spec.zero_stage else min(sizes.saved_weight_bytes, _LARGEST_FILE_BYTES)

@@ -23,8 +23,8 @@ def fullest(spec: Spec, sizes: Sizes, saves: float, kept: int = 0) -> Storage:
 
     `kept` counts the checkpoints that exist already.
     """
-    # ZeRO-2 saves the weights that it computes with, beside the float32 ones.
-    copies = sizes.trained * sizes.compute.itemsize if spec.zero_stage == 2 else 0
+    # ZeRO-2's own checkpoint has the weights that it computes with, beside the float32 ones.
+    copies = sizes.trained * sizes.compute.itemsize if spec.zero_stage == 2 and not spec.is_portable else 0
     each = sizes.saved_weight_bytes + sizes.state_bytes + copies
     export = sizes.exported_bytes + (sizes.base * sizes.compute.itemsize if spec.export.merge else 0)
     most = spec.training.keep_checkpoints + keeps_best(spec)

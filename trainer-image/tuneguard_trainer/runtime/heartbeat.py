@@ -128,8 +128,8 @@ class Reporter:
     def has_committed(self, step: int) -> bool:
         return step == self.progress.committed_step
 
-    def committed(self, step: int, seconds: float | None = None) -> None:
-        self.progress.committed_step = step
+    def committed(self, step: int, portable: bool, seconds: float | None = None) -> None:
+        self.progress.committed_step, self.progress.portable = step, portable
         self.progress.committed_seconds = seconds or self.progress.committed_seconds
 
     def recovered(self, recovery: InStepRecovery, settings: Settings) -> None:

@@ -6,8 +6,8 @@ from transformers import Trainer
 
 from tuneguard_trainer.compat import script as internals
 from tuneguard_trainer.engine.loop import COUPLED_DPO_LOSSES
-from tuneguard_trainer.engine.optimizer_state import innermost_optimizer
 from tuneguard_trainer.models.activations import pretrained_parts
+from tuneguard_trainer.models.strategies import innermost_optimizer
 from tuneguard_trainer.resources.sizes import ADAM_STATES, Sizes, sizes_of
 
 _COUPLED_LAYERS = (torch.nn.BatchNorm1d, torch.nn.BatchNorm2d, torch.nn.BatchNorm3d, torch.nn.SyncBatchNorm)

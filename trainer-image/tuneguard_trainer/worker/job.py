@@ -21,7 +21,7 @@ from tuneguard_trainer.data.rows import Data, Prepared
 from tuneguard_trainer.engine.context import Context
 from tuneguard_trainer.engine.engine import Engine
 from tuneguard_trainer.engine.facts import histogram, record_training
-from tuneguard_trainer.engine.optimizer_state import bytes_per_element, innermost_optimizer
+from tuneguard_trainer.engine.optimizer_state import bytes_per_element
 from tuneguard_trainer.engine.rehearsal import Rehearsal
 from tuneguard_trainer.engine.sizing import Sizer
 from tuneguard_trainer.engine.trainer import SlicedTrainer
@@ -30,6 +30,7 @@ from tuneguard_trainer.models.base import CAUSAL_LM, SEQ_CLS, find_model
 from tuneguard_trainer.models.export_check import SAMPLE_TOKENS, ExportCheck, is_adapter, trained_logits
 from tuneguard_trainer.models.generation import stop_at_end_of_turn
 from tuneguard_trainer.models.loading import compute_dtype, load_model, read_with_adapter
+from tuneguard_trainer.models.strategies import innermost_optimizer
 from tuneguard_trainer.plan.forecast import Forecast, Forecaster
 from tuneguard_trainer.plan.room import HostShare, Limit, Limits
 from tuneguard_trainer.resources.preflight import Preflight
@@ -37,7 +38,7 @@ from tuneguard_trainer.resources.sizes import Sizes, sizes_of, trained_dtype
 from tuneguard_trainer.runtime.errors import as_bad_input
 from tuneguard_trainer.runtime.heartbeat import Reporter
 from tuneguard_trainer.runtime.host_memory import HostMemory
-from tuneguard_trainer.worker.origin import origin_of
+from tuneguard_trainer.worker.origin import origin_of, require_readable
 
 log = logging.getLogger("tuneguard")
 
@@ -103,6 +104,7 @@ def run(launch: Launch, reporter: Reporter) -> None:
 def _read_job(context: Context) -> tuple[Recipe, Data, Origin]:
     """The leader finds the model, checks the job and tokenizes its rows. The other ranks take its word."""
     launch, spec, resumed = context.launch, context.spec, context.resumed
+    require_readable(resumed, spec)
     begun, length = resumed.manifest.origin if resumed else None, launch.attempt.settings.max_length
     base = context.ranks.on_leader(lambda: find_model(spec.model, launch.inputs, begun.model_commit if begun else None))
     recipe = recipe_for(spec, base, strict=begun is None or begun.rules >= RULES)

@@ -1,6 +1,7 @@
 """What a built-in method's weights came from, and whether a job may resume from them."""
 
 from tuneguard.api.base import BadInput
+from tuneguard.api.spec import Spec
 from tuneguard_trainer.checkpoints.store import RULES, Checkpoint, Origin
 from tuneguard_trainer.models.base import BaseModel
 
@@ -35,3 +36,21 @@ def _change(was: Origin, now: Origin) -> str | None:
             "The training data, the tokenizer or the folder .tuneguard/tokens has changed"
         )
     return "The training data has changed"
+
+
+def require_readable(resumed: Checkpoint | None, spec: Spec) -> None:
+    """Trainer's own checkpoint loads only under the strategy that wrote it, and ZeRO's only on as many ranks."""
+    if resumed is None or resumed.manifest.is_portable:
+        return
+    stage = 3 if resumed.files_like("*zero_pp_rank_*_model_states.pt") else 2
+    ranks, is_fsdp = len(resumed.files_like("*_optim_states.pt")), bool(resumed.files_like("*.distcp"))
+    was = _strategy("deepspeed" if ranks else "fsdp" if is_fsdp else "ddp", stage, ranks)
+    if was != _strategy(spec.distributed.strategy, spec.zero_stage, spec.ranks):
+        raise BadInput(
+            f"An earlier release committed step {resumed.manifest.step}, in a form that loads only under {was}. "
+            "Put that back. The job can move once it has committed another step"
+        )
+
+
+def _strategy(name: str, stage: int | None, ranks: int) -> str:
+    return f"strategy: {name}" + (f" with zeroStage {stage} on {ranks} ranks" if name == "deepspeed" else "")
