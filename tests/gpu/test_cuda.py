@@ -9,7 +9,7 @@ import pytest
 from support import faulty, tiny
 from support.cluster import samples
 from support.jobs import oversized
-from support.local import free_port, wait_for
+from support.local import LocalJob, free_port, wait_for
 from support.reference import assert_close_to_the_cpu, plain_trl, read_result
 
 LATE = {"rehearse": False}
@@ -169,6 +169,24 @@ def test_an_optimizer_that_does_not_fit_is_offloaded(job, strategy):
     print_oom_messages(job)
     assert "offload" in [remedy for _, remedy in job.relaunches]
     assert_close_to_the_cpu(job, rows, 4)
+
+
+@pytest.mark.needs_cuda
+def test_a_long_row_trains_whole_with_tiles_and_its_activations_on_the_host(job):
+    # 240 MiB of weights. For the long row, one MLP holds several tensors of 256 MiB, and the layers' inputs take 1 GiB.
+    sizes = {"hidden_size": 256, "intermediate_size": 2048, "num_hidden_layers": 32, "max_position_embeddings": 2**15}
+    job.model = tiny.make_model(job.folder / "deep", **sizes)
+    tiny.write_rows(job.folder / "train.jsonl", tiny.token_rows([16, 2**15]))
+    remedies = ["activationCheckpointing", "tileLayers", "offloadActivations"]
+    spec = {"lora": {"dropout": 0}, "training": {"batchSize": 1, "maxLength": 2**15}}
+    roomy = LocalJob(job.folder / "roomy", job.model, gpu=True)
+    roomy.folder.mkdir()
+    roomy.run(**spec, dataset={"train": "../train.jsonl"})
+    job.run(**spec, deviceMemoryLimit="1400Mi", recovery={"remedies": remedies})
+    print_oom_messages(job)
+    assert [remedy for _, remedy in job.relaunches] == remedies[1:]
+    norms = [read_result(each.output).logged("grad_norm") for each in (job, roomy)]
+    assert norms[0] == pytest.approx(norms[1], rel=1e-4)
 
 
 def test_float16_that_overflows_gives_way_to_bfloat16(job):

@@ -180,6 +180,16 @@ def test_8b_under_ddp_on_eight_cards_fits_by_the_remedy_shard(plan, tmp_path, re
     assert automatic == ([] if remedies else ["distributed.strategy: fsdp with full sharding, on 8 GPUs"])
 
 
+def test_8b_with_a_very_long_row_fits_by_tiles_and_offloaded_activations(plan, tmp_path):
+    real_size(tmp_path, 4096, 14336, 32)
+    config = json.loads((tmp_path / "model/config.json").read_text())
+    write_config(tmp_path / "model", config | {"max_position_embeddings": 2**17})
+    found = plan("--device-memory", "40Gi", lora={}, training={"batchSize": 1, "maxLength": 2**17})
+    (both,) = (each for each in found["suggestions"] if "tileLayers" in each["change"])
+    assert (both["change"], both["automatic"]) == ("the remedies tileLayers and offloadActivations", True)
+    assert both["hostBytes"] == 32 * 2**17 * 4096 * 2  # each layer's input, in bfloat16
+
+
 def test_8b_on_one_card_is_offered_training_without_master_weights(command, tmp_path):
     real_size(tmp_path, 4096, 14336, 32)
     printed = command("--device-memory", "80GB").stdout

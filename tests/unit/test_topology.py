@@ -137,7 +137,7 @@ def test_shard_is_taken_back_for_good_if_the_job_cannot_start_with_it():
     story = Story(distributed=TWO, recovery={"remedies": ["shard", "truncate"]})
     too_long = failed(cuda_oom(), shape=(1, 8192), portable=True)
     story.end(too_long)
-    story.end(failed("ValueError: no layer to wrap", step=150, resumed_from_step=150))
+    story.end(failed("ValueError: no layer to wrap", step=150))
     assert launched(story).spec.distributed.strategy == "ddp"
     story.end(too_long)
     assert story.remedies == ["shard", "truncate"]

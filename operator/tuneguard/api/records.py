@@ -11,7 +11,7 @@ from tuneguard.api.base import Record
 from tuneguard.api.job import FineTuneJob
 from tuneguard.api.pod_options import PodOptions
 from tuneguard.api.quantity import readable
-from tuneguard.api.spec import Recovery
+from tuneguard.api.spec import Recovery, Remedy
 from tuneguard.api.status import Attempt, Cause, InStepRecovery, Settings
 
 LAUNCH_VARIABLE = "TUNEGUARD_LAUNCH"
@@ -215,6 +215,8 @@ class Heartbeat(Record):
     """What the job trains, in a sentence."""
     warnings: list[str] = Field(default=[], max_length=MAX_WARNINGS, exclude_if=lambda it: not it)
     leak: Leak | None = None
+    model_takes: list[Remedy] = Field(default=[], max_length=16, exclude_if=lambda it: not it)
+    """Which of the remedies that change how its layers run can be applied to the model."""
     script: ScriptFacts | None = None
     host: HostRoom | None = None
     error: Error | None = None

@@ -29,6 +29,8 @@ class Remedy(StrEnum):
     REDUCE_BATCH = "reduceBatch"
     ACTIVATION_CHECKPOINTING = "activationCheckpointing"
     SHARD = "shard"
+    TILE_LAYERS = "tileLayers"
+    OFFLOAD_ACTIVATIONS = "offloadActivations"
     OFFLOAD = "offload"
     RAISE_MEMORY = "raiseMemory"
     TRUNCATE = "truncate"
@@ -43,6 +45,8 @@ OptionalRemedy = Literal[
     Remedy.REDUCE_BATCH,
     Remedy.ACTIVATION_CHECKPOINTING,
     Remedy.SHARD,
+    Remedy.TILE_LAYERS,
+    Remedy.OFFLOAD_ACTIVATIONS,
     Remedy.OFFLOAD,
     Remedy.RAISE_MEMORY,
     Remedy.TRUNCATE,

@@ -77,7 +77,12 @@ class Settings(Record):
     memory_limit: Quantity | None = None
     """The trainer's memory limit, once raiseMemory has raised it."""
     shard: bool | None = None
-    """Set by shard: the ranks share more of the model than the spec asks. False once that has failed to start."""
+    """Set by shard: the ranks share more of the model than the spec asks. False once it was taken back."""
+    tile_layers: bool | None = None
+    """Set by tileLayers: the MLPs and the loss run over pieces of a slice. False once it was taken back."""
+    offload_activations: bool | None = None
+    """Set by offloadActivations: each layer's input waits in host memory, or on a CPU in a temporary file. False once
+    it was taken back."""
     offload: bool | None = None
     """Set by offload: the optimizer's state, and sharded weights, are kept in host memory."""
     bf16: bool | None = None

@@ -7,6 +7,7 @@ from tuneguard.api.spec import Remedy
 from tuneguard.api.status import OUT_OF_MEMORY, Cause, Settings
 from tuneguard.recovery import remedies, sentences
 from tuneguard.recovery.case import Case
+from tuneguard.recovery.withdrawals import withdrawal
 
 FIRST_BACKOFF_SECONDS, MAX_BACKOFF_SECONDS = 5, 300
 FORGIVEN_AFTER_SECONDS = 30 * 60
@@ -41,16 +42,12 @@ def respond(case: Case, retries: int) -> Relaunch | GiveUp:
 
     if treatment := remedies.choose(case):
         return Relaunch(treatment.settings, treatment.phrase, retries=0, remedy=treatment.remedy)
-    if remedies.broken_by_sharding(case):
-        settings = case.settings.model_copy(update={"shard": False})
-        return Relaunch(settings, "without the remedy shard, which this job does not seem to take", retries)
+    if withdrawn := withdrawal(case):
+        return Relaunch(*withdrawn, retries)
     if advice := _why_no_retry_can_help(case):
         return advice
     if (cause is Cause.PREEMPTED and not case.undisturbed) or (cause is Cause.MEMORY_LEAK and case.got_further):
         return Relaunch(case.settings, _SAME, retries)
-    if remedies.broken_by_expandable_segments(case):
-        settings = case.settings.model_copy(update={"expandable_segments": False})
-        return Relaunch(settings, "without expandable segments, which this GPU seems to reject", retries)
     return _retry(case, retries)
 
 

@@ -11,7 +11,6 @@ from tuneguard.api.spec import Remedy, Spec
 from tuneguard.api.status import GPU_OOM, OUT_OF_MEMORY, Cause, Settings
 from tuneguard.recovery.budget import share_to_keep
 from tuneguard.recovery.case import Case
-from tuneguard.recovery.start import expands_by_default
 from tuneguard.recovery.topology import sharded_further, strategy_name, topology_of
 
 IN_STEP_REMEDIES = (Remedy.REDUCE_BATCH, Remedy.ACTIVATION_CHECKPOINTING)
@@ -144,6 +143,26 @@ def _shard(case: Case) -> Treatment | None:
     return _changed(case, Remedy.SHARD, phrase, shard=True)
 
 
+def _model_takes(case: Case, remedy: Remedy) -> bool:
+    return bool(case.slice and case.verdict.heartbeat and remedy in case.verdict.heartbeat.model_takes)
+
+
+def _tile_layers(case: Case) -> Treatment | None:
+    if case.settings.tile_layers is not None or not _model_takes(case, Remedy.TILE_LAYERS):
+        return None
+    return _changed(case, Remedy.TILE_LAYERS, "with the MLPs and the loss run over pieces of a row", tile_layers=True)
+
+
+def _offload_activations(case: Case) -> Treatment | None:
+    remedy, settings = Remedy.OFFLOAD_ACTIVATIONS, case.settings
+    if settings.offload_activations is not None or not (
+        settings.activation_checkpointing and _model_takes(case, remedy)
+    ):
+        return None
+    place = "host memory" if case.verdict.cause in GPU_OOM else "temporary files"
+    return _changed(case, remedy, f"with the layers' inputs kept in {place}", offload_activations=True)
+
+
 def could_offload(case: Case) -> bool:
     """Whether it would take anything off the GPU, given host memory enough."""
     if case.verdict.cause not in GPU_OOM or (case.spec.is_script and not (case.script and case.script.can_offload)):
@@ -209,19 +228,25 @@ _REMEDIES: dict[Remedy, Callable[[Case], Treatment | None]] = {
     Remedy.RAISE_MEMORY: _raise_memory,
     Remedy.TRUNCATE: _truncate,
     Remedy.SHARD: _shard,
+    Remedy.TILE_LAYERS: _tile_layers,
+    Remedy.OFFLOAD_ACTIVATIONS: _offload_activations,
     Remedy.OFFLOAD: _offload,
     Remedy.GATHER_ON_CPU: _gather_on_cpu,
     Remedy.FEWER_LOADER_WORKERS: _fewer_loader_workers,
     Remedy.LARGER_SHM: _larger_shm,
     Remedy.BF16: _bf16,
 }
-# Remedies that keep the result come first. Loading, the optimizer and saving involve no slice.
+# Remedies that keep the result come first, and among them those that cost the least time. Loading, the optimizer and
+# saving involve no slice.
 _LESS_STATE = [Remedy.SHARD, Remedy.OFFLOAD, Remedy.RAISE_MEMORY]
-_MORE_ROOM = [Remedy.EXPANDABLE_SEGMENTS, *_LESS_STATE]
+_MORE_ROOM = [Remedy.EXPANDABLE_SEGMENTS, Remedy.SHARD, Remedy.RAISE_MEMORY, Remedy.TILE_LAYERS]
 _BY_ACTIVITY = {
-    Activity.TRAIN: [Remedy.REDUCE_BATCH, Remedy.ACTIVATION_CHECKPOINTING, *_MORE_ROOM, Remedy.TRUNCATE],
-    Activity.REFERENCE: [Remedy.REDUCE_BATCH, *_MORE_ROOM, Remedy.TRUNCATE],
-    Activity.EVAL: [Remedy.REDUCE_BATCH, *_MORE_ROOM],
+    Activity.TRAIN: [
+        *(Remedy.REDUCE_BATCH, Remedy.ACTIVATION_CHECKPOINTING, *_MORE_ROOM),
+        *(Remedy.OFFLOAD_ACTIVATIONS, Remedy.OFFLOAD, Remedy.TRUNCATE),
+    ],
+    Activity.REFERENCE: [Remedy.REDUCE_BATCH, *_MORE_ROOM, Remedy.OFFLOAD, Remedy.TRUNCATE],
+    Activity.EVAL: [Remedy.REDUCE_BATCH, *_MORE_ROOM, Remedy.OFFLOAD],
     Activity.SCRIPT: [Remedy.EXPANDABLE_SEGMENTS, Remedy.RAISE_MEMORY],
     Activity.LOAD: _LESS_STATE,
     Activity.OPTIMIZER: _LESS_STATE,
@@ -252,24 +277,3 @@ def treatments(case: Case) -> list[Treatment]:
 
 def choose(case: Case) -> Treatment | None:
     return next((each for each in treatments(case) if case.spec.recovery.allows(each.remedy)), None)
-
-
-def broken_by_expandable_segments(case: Case) -> bool:
-    """CUDA IPC and some MIG and vGPU set-ups reject expandable segments: the attempt dies before any slice has run."""
-    heartbeat, earlier = case.verdict.heartbeat, case.attempts[:-1]
-    just_applied = [attempt.remedy for attempt in earlier[-1:]] == [Remedy.EXPANDABLE_SEGMENTS]
-    untried = expands_by_default(case.spec) and not any(attempt.reached_step for attempt in earlier)
-    return (
-        case.verdict.cause is Cause.UNKNOWN
-        and case.settings.expandable_segments
-        and (just_applied or (untried and "cuda" in case.verdict.detail.lower()))
-        and (heartbeat is None or heartbeat.largest_slice is None)
-    )
-
-
-def broken_by_sharding(case: Case) -> bool:
-    """Some models and options work only unsharded: the attempt after the remedy dies before it has finished a step."""
-    progress = case.verdict.heartbeat.progress if case.verdict.heartbeat else None
-    just_applied = case.settings.shard and case.previous and case.previous.remedy is Remedy.SHARD
-    has_trained = progress and progress.step > progress.resumed_from_step
-    return bool(case.verdict.cause in (Cause.UNKNOWN, Cause.USER_ERROR) and just_applied and not has_trained)

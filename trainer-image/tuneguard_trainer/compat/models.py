@@ -1,7 +1,8 @@
 """The internals of transformers' models, of peft's adapters and of bitsandbytes' layers."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -76,6 +77,23 @@ def keeping_activations(model: torch.nn.Module) -> Iterator[None]:
     finally:
         for module in switched:
             vars(module)["gradient_checkpointing"] = True
+
+
+@contextmanager
+def around_each_checkpoint(
+    model: torch.nn.Module, context: Callable[[], AbstractContextManager[None]]
+) -> Iterator[None]:
+    """Each layer that will be recomputed saves its inputs within `context`."""
+
+    def within(checkpoint: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        with context():
+            return checkpoint(*args, **options)
+
+    with ExitStack() as patches:
+        for module in model.modules():
+            if checkpoint := vars(module).get("_gradient_checkpointing_func"):
+                patches.enter_context(overriding(module, _gradient_checkpointing_func=partial(within, checkpoint)))
+        yield
 
 
 def leave_casting_to_autocast(model: torch.nn.Module) -> None:

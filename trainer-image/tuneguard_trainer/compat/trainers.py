@@ -40,6 +40,11 @@ def narrow_loss_tiles(is_narrow: bool) -> None:
     setattr(_TRL_UTILS, "_CHUNKED_LOGPROB_CHUNK_SIZE", NARROW_TILE if is_narrow else _USUAL_TILE)  # noqa: B010
 
 
+def short_loss_tiles() -> AbstractContextManager[None]:
+    """TRL's loss scores 4,096 tokens at a time."""
+    return overriding(import_module("trl.kernels.chunked_logprob"), TOKEN_CHUNK_SIZE=256)
+
+
 def record_metric(trainer: Trainer, name: str, value: float) -> None:
     trainer._metrics["train" if trainer.model.training else "eval"][name].append(value)
 

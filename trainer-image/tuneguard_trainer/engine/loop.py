@@ -21,6 +21,7 @@ from tuneguard_trainer.compat.overriding import overriding
 from tuneguard_trainer.compat.sharding import set_sync_gradients
 from tuneguard_trainer.engine.step_memory import StepMeter
 from tuneguard_trainer.engine.stopping import StopRequests
+from tuneguard_trainer.models.long_rows import Thrift
 from tuneguard_trainer.runtime.heartbeat import Reporter
 
 Batch = dict[str, Any]
@@ -47,6 +48,7 @@ class SliceLoop:
         self, trainer: Trainer, reporter: Reporter, stop: StopRequests | None = None, meter: StepMeter | None = None
     ) -> None:
         self._trainer, self._reporter, self._stop, self._meter = trainer, reporter, stop, meter
+        self.thrift = Thrift()
         self.waited = 0.0
         """The seconds for which this rank has waited for the others, before slices and within them."""
 
@@ -60,7 +62,9 @@ class SliceLoop:
                 began = time.monotonic()
                 self._stop.check()
                 self.waited += time.monotonic() - began
-            results.append(work(piece))
+            # A slice that may keep its activations is small enough as it is.
+            with nullcontext() if piece.shape.recomputes is False else self.thrift.applied_to(self._trainer.model):
+                results.append(work(piece))
         return results
 
     def train(self, slices: list[Slice], step: Callable[[Slice], T], ends_step: bool, may_stop: bool = True) -> list[T]:

@@ -82,6 +82,10 @@ class Estimator:
         needs = [host.once_loaded(spec, sizes, on_gpu, bool(spec.distributed.offload)), host.loading(spec, sizes)]
         if not on_gpu:
             needs.append(host.HostNeed(peak * spec.ranks_per_node, "train"))
+        elif stowed := self.tracer.stowed_bytes * spec.ranks_per_node:
+            needs.append(
+                host.HostNeed(stowed + host.offload_bytes(spec, sizes, bool(spec.distributed.offload)), "offload")
+            )
         return max(needs, key=lambda each: each.size)
 
     def least_memory_limit(self, peak: int) -> int:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import torch
 
-from tuneguard.api.spec import Spec
+from tuneguard.api.spec import Remedy, Spec
 from tuneguard.api.status import Settings
 from tuneguard.recovery.start import first_settings
 from tuneguard_trainer.builder.recipe import Recipe, recipe_for
@@ -22,6 +22,7 @@ from tuneguard_trainer.data.rows import Data
 from tuneguard_trainer.engine.context import Context
 from tuneguard_trainer.engine.slicing.costs import MemoryCost
 from tuneguard_trainer.models.base import BaseModel
+from tuneguard_trainer.models.long_rows import remedies_in
 from tuneguard_trainer.plan.estimate import Estimator
 from tuneguard_trainer.plan.memory_cost import memory_cost
 from tuneguard_trainer.plan.room import Limits
@@ -44,6 +45,7 @@ class _Question:
     base: BaseModel
     on_gpu: bool
     limits: Limits
+    remedies: list[Remedy]
     length: int
     answer: int
     classes: list[str]
@@ -61,7 +63,13 @@ class Forecaster:
 
     def ask(self, recipe: Recipe, data: Data, context: Context, dtype: torch.dtype, limits: Limits) -> None:
         spec, row = _as_it_runs(recipe.spec, context.launch.attempt.settings, dtype), densest_row(recipe, data)
-        facts = row.length, row.answer, row.classes, recipe.tokenizer.pad_token_id
+        facts = (
+            remedies_in(context.launch.attempt.settings),
+            row.length,
+            row.answer,
+            row.classes,
+            recipe.tokenizer.pad_token_id,
+        )
         with suppress(BrokenPipeError):
             self._pipe.send(_Question(spec, replace(recipe.base), context.ranks.on_gpu, limits, *facts))
 
@@ -109,7 +117,7 @@ def _serve(pipe: Connection, other_end: Connection, folder: Path) -> None:
 def _forecast(question: _Question, folder: Path) -> Forecast:
     recipe = recipe_for(question.spec, question.base)
     recipe.configure_head(question.classes, question.pad_token_id)
-    job = Estimator(question.spec, Tracer(recipe, question.on_gpu, folder))
+    job = Estimator(question.spec, Tracer(recipe, question.on_gpu, folder).with_remedies(question.remedies))
     cost = memory_cost(job, RowMaker(recipe, question.length, question.answer, question.classes), question.limits)
     drops_layers = any("layerdrop" in name and value for name, value in recipe.base.config.to_dict().items())
     return Forecast(cost, job.tracer.has_used_every_weight and not drops_layers)

@@ -50,7 +50,7 @@ class Adviser:
 
     def suggestions(self) -> list[Suggestion]:
         """Those that fit come first, and among them those that keep the result, and then the mildest."""
-        found = [*self._of_the_model(), *self._sharded(), *self._larger_gpu(), *self._shorter()]
+        found = [*self._of_the_model(), *self._sharded(), *self._thrifty(), *self._larger_gpu(), *self._shorter()]
         least = self.job.least(self.workload)
         helpful = (each for each in found if _fits_device(each) or each.peak_bytes < 0.99 * least)
         return sorted(helpful, key=lambda each: (not each.fits, not _fits_device(each), each.changes_result))
@@ -132,6 +132,21 @@ class Adviser:
         for stage in stages:
             options = (_on_gpus(stage, count) for count in _GPU_COUNTS if count >= spec.ranks)
             yield from _first_that_fits(judged(_sharding(each), each) for each in options)
+
+    def _thrifty(self) -> list[Suggestion]:
+        """They help only a job that recomputes its activations, and only if those are what does not fit."""
+        spec, takes = self.job.spec, self.job.tracer.model_takes
+        rest = self.job.footprint.at_update().total
+        if not first_settings(spec).activation_checkpointing or rest > self.limit.room(self.job).usable_bytes:
+            return []
+
+        def judged(remedies: list[Remedy]) -> Suggestion:
+            change = f"the {'remedies' if remedies[1:] else 'remedy'} {' and '.join(remedies)}"
+            found = self._judged(change, Estimator(spec, self.job.tracer.with_remedies(remedies)), False)
+            found.automatic = found.fits and all(map(spec.recovery.allows, remedies))
+            return found
+
+        return _first_that_fits(judged(takes[: count + 1]) for count in range(len(takes)))
 
     def _larger_gpu(self) -> Iterator[Suggestion]:
         peak = self.job.least(self.workload)

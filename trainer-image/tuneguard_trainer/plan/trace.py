@@ -1,18 +1,20 @@
 """Runs slices through the job's trainer on fake tensors, and records what is held from moment to moment."""
 
+import copy
 import gc
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from transformers import PreTrainedModel
 
 from tuneguard.api.base import BadInput
 from tuneguard.api.records import Activity
+from tuneguard.api.spec import Remedy
 from tuneguard.api.status import Settings
 from tuneguard_trainer.builder.recipe import Recipe
 from tuneguard_trainer.compat.fake_tensors import FakeTensors
@@ -24,6 +26,7 @@ from tuneguard_trainer.engine.reference import ReferenceTrainer
 from tuneguard_trainer.engine.slicing.limits import Layout, SliceLimits, slice_limits
 from tuneguard_trainer.engine.trainer import Turn
 from tuneguard_trainer.models.flat_rows import without_adapter
+from tuneguard_trainer.models.long_rows import Fetch, Thrift, remedies_for
 from tuneguard_trainer.plan.weightless import planned_dtype, weightless_trainer
 from tuneguard_trainer.resources.sizes import ADAM_STATES, Sizes, sizes_of, trained_dtype
 from tuneguard_trainer.runtime.errors import as_bad_input
@@ -70,6 +73,9 @@ class Tracer:
         self._fakes = FakeTensors()
         self._updates: dict[Shapes, Update] = {}
         self._traces: dict[object, list[Moment]] = {}
+        self._remedies: Collection[Remedy] = ()
+        self.stowed_bytes = 0
+        """The most that offloadActivations took off the device, in any slice that was traced so far."""
         with self._faking():
             self._trainer = weightless_trainer(recipe, on_gpu, folder)
             model = self._trainer.model
@@ -93,6 +99,16 @@ class Tracer:
         self.hidden_size: int = model.config.get_text_config().hidden_size
         self.optimizer: str = self._trainer.args.optim.value
         self.parameters: int = model.get_nb_trainable_parameters()[1] if spec.lora else model.num_parameters()
+
+    def with_remedies(self, remedies: Collection[Remedy]) -> Self:
+        """The same model, with its layers run as tileLayers or offloadActivations would."""
+        other = copy.copy(self)
+        other._remedies, other._traces, other.stowed_bytes = remedies, {}, 0
+        return other
+
+    @property
+    def model_takes(self) -> list[Remedy]:
+        return remedies_for(self._trainer)
 
     @cached_property
     def sizes(self) -> Sizes:
@@ -143,6 +159,7 @@ class Tracer:
             gc.collect()
             self._at_rest = self._fakes.live
         trainer, recorder = self._trainer, _Recorder(self._fakes)
+        trainer.loop.thrift = Thrift(self._remedies, recorder.stow)
         # Enough for the ids of two padded sequences a row.
         self._fakes.most_real_integers = max(4 * len(rows) * max(row.length for row in rows), 2**16)
         with (
@@ -152,6 +169,7 @@ class Tracer:
             whole = Turn(list(range(len(rows))), recomputes)
             trainer.run_slices(rows, [whole], Activity.TRAIN if training else Activity.EVAL, scale=0)
             recorder.enter(None)
+        self.stowed_bytes = max(self.stowed_bytes, recorder.stowed_bytes)
         return recorder.moments
 
     def update(self, shapes: Iterable[tuple[tuple[int, ...], torch.dtype]]) -> Update:
@@ -191,7 +209,7 @@ def _blocks(model: PreTrainedModel) -> list[torch.nn.Module]:
 class _Recorder:
     def __init__(self, fakes: FakeTensors) -> None:
         self.moments: list[Moment] = []
-        self.backward = False
+        self.backward, self.stowed_bytes = False, 0
         self._fakes, self._floor = fakes, fakes.live
         self._block: int | None = None
         fakes.take_peak()
@@ -199,6 +217,10 @@ class _Recorder:
     def enter(self, block: int | None, *_: Any) -> None:
         self._close(None)
         self._block = block
+
+    def stow(self, tensor: torch.Tensor) -> Fetch:
+        self.stowed_bytes += tensor.nbytes
+        return partial(torch.empty, tensor.shape, dtype=tensor.dtype)
 
     def run_back(self, loss: torch.Tensor, **_: object) -> None:
         self.enter(None)

@@ -24,6 +24,7 @@ from tuneguard.api.records import (
     SliceShape,
     Verdict,
 )
+from tuneguard.api.spec import Remedy
 from tuneguard.api.status import InStepRecovery, Settings
 from tuneguard.guard.mailbox import STACK_SIGNAL, Mailbox
 from tuneguard.recovery.diagnosis import Evidence, diagnose, one_line
@@ -84,6 +85,9 @@ class Reporter:
 
     def will_train(self, summary: str) -> None:
         self.heartbeat.summary = summary
+
+    def model_takes(self, remedies: list[Remedy]) -> None:
+        self.heartbeat.model_takes = remedies
 
     def script_allows(self, facts: ScriptFacts) -> None:
         self.heartbeat.script = facts.model_copy()

@@ -30,6 +30,7 @@ from tuneguard_trainer.models.base import CAUSAL_LM, SEQ_CLS, find_model
 from tuneguard_trainer.models.export_check import SAMPLE_TOKENS, ExportCheck, is_adapter, trained_logits
 from tuneguard_trainer.models.generation import stop_at_end_of_turn
 from tuneguard_trainer.models.loading import compute_dtype, load_model, read_with_adapter
+from tuneguard_trainer.models.long_rows import Thrift, remedies_for, remedies_in
 from tuneguard_trainer.models.strategies import innermost_optimizer
 from tuneguard_trainer.plan.forecast import Forecast, Forecaster
 from tuneguard_trainer.plan.room import HostShare, Limit, Limits
@@ -86,6 +87,8 @@ def run(launch: Launch, reporter: Reporter) -> None:
     preflight.before_training(sizes)
 
     engine = Engine(trainer, context, origin, preflight)
+    engine.loop.thrift = Thrift(remedies_in(settings))
+    reporter.model_takes(remedies_for(trainer))
     trainer.add_callback(sizer := Sizer(engine, forecast.cost, preflight.share_of_rank))
     if spec.recovery.rehearse:
         trainer.add_callback(Rehearsal(trainer, context, sizer))

@@ -1,0 +1,59 @@
+"""When a remedy has done more harm than good, and is taken back."""
+
+import signal
+
+from tuneguard.api.records import Activity
+from tuneguard.api.spec import Remedy
+from tuneguard.api.status import Cause, Settings
+from tuneguard.recovery.case import Case
+from tuneguard.recovery.start import expands_by_default
+
+# Some models and options do not work with these. Their setting is then False, and they are not tried again.
+_SETTINGS: dict[Remedy | None, str] = {
+    Remedy.SHARD: "shard",
+    Remedy.TILE_LAYERS: "tile_layers",
+    Remedy.OFFLOAD_ACTIVATIONS: "offload_activations",
+}
+
+
+def withdrawal(case: Case) -> tuple[Settings, str] | None:
+    """The settings without the remedy that is to blame, and a phrase that ends "Resuming from step 150 ..."."""
+
+    def without(name: str, phrase: str) -> tuple[Settings, str]:
+        return case.settings.model_copy(update={name: False}), f"without {phrase}"
+
+    last = case.previous.remedy if case.previous else None
+    if last in _SETTINGS and getattr(case.settings, _SETTINGS[last]) and _broke_at_once(case):
+        return without(_SETTINGS[last], f"the remedy {last}, which this job does not seem to take")
+    if case.settings.offload_activations and _had_no_room_for_activations(case):
+        return without("offload_activations", "the remedy offloadActivations, for which there is no room")
+    if _broken_by_expandable_segments(case):
+        return without("expandable_segments", "expandable segments, which this GPU seems to reject")
+    return None
+
+
+def _broke_at_once(case: Case) -> bool:
+    """With an error of its own, and before it got past the step at which the attempt before had failed."""
+    heartbeat, before = case.verdict.heartbeat, case.previous
+    reached = heartbeat.progress.step if heartbeat and heartbeat.progress else 0
+    is_error = case.verdict.cause in (Cause.UNKNOWN, Cause.USER_ERROR) and case.verdict.signal != signal.SIGKILL
+    return is_error and before is not None and reached <= (before.reached_step or 0)
+
+
+def _had_no_room_for_activations(case: Case) -> bool:
+    heartbeat = case.verdict.heartbeat
+    short = Cause.HOST_OOM if heartbeat and heartbeat.device == "cuda" else Cause.DISK_FULL
+    return case.verdict.cause is short and case.activity is Activity.TRAIN
+
+
+def _broken_by_expandable_segments(case: Case) -> bool:
+    """CUDA IPC and some MIG and vGPU set-ups reject expandable segments: the attempt dies before any slice has run."""
+    heartbeat, earlier = case.verdict.heartbeat, case.attempts[:-1]
+    just_applied = [attempt.remedy for attempt in earlier[-1:]] == [Remedy.EXPANDABLE_SEGMENTS]
+    untried = expands_by_default(case.spec) and not any(attempt.reached_step for attempt in earlier)
+    return (
+        case.verdict.cause is Cause.UNKNOWN
+        and case.settings.expandable_segments
+        and (just_applied or (untried and "cuda" in case.verdict.detail.lower()))
+        and (heartbeat is None or heartbeat.largest_slice is None)
+    )
