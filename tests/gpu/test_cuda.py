@@ -5,6 +5,7 @@ import textwrap
 import urllib.request
 
 import pytest
+import torch
 
 from support import faulty, tiny
 from support.cluster import samples
@@ -187,6 +188,21 @@ def test_a_long_row_trains_whole_with_tiles_and_its_activations_on_the_host(job)
     assert [remedy for _, remedy in job.relaunches] == remedies[1:]
     norms = [read_result(each.output).logged("grad_norm") for each in (job, roomy)]
     assert norms[0] == pytest.approx(norms[1], rel=1e-4)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="FSDP shards bytes only from torch 2.13 on")
+@pytest.mark.parametrize("offload", [False, True])
+def test_qlora_under_fsdp_trains_as_it_does_unsharded(job, offload):
+    tiny.write_rows(job.folder / "train.jsonl", tiny.prompt_rows(16))
+    spec = {"model": {"quantization": "4bit", "dtype": "bfloat16"}, "lora": {"dropout": 0}}
+    whole = LocalJob(job.folder / "whole", job.model, gpu=job.gpu)
+    whole.folder.mkdir()
+    whole.run(**spec, dataset={"train": "../train.jsonl"})
+    job.run(**spec, distributed={"strategy": "fsdp", "offload": offload}, export={"merge": True})
+    for key, tolerance in ("loss", 1e-3), ("grad_norm", 2e-2):
+        found, expected = (read_result(each.output).logged(key) for each in (job, whole))
+        assert found == pytest.approx(expected, rel=tolerance)
+    assert job.logs.count("answers as the trained one does") == 2
 
 
 def test_float16_that_overflows_gives_way_to_bfloat16(job):

@@ -46,6 +46,10 @@ INVALID = {
         manifest(model={"quantization": "8bit"}, lora={}, distributed={"strategy": "fsdp"}),
         "quantization needs strategy: ddp",
     ),
+    "qlora-zero": (
+        manifest(model={"quantization": "4bit"}, lora={}, distributed={"strategy": "deepspeed"}),
+        "quantization needs strategy: ddp, or fsdp for 4bit",
+    ),
     "merge": (manifest(export={"merge": True}), "there is no adapter to merge without lora"),
     "kto": (manifest(method="kto", training={"batchSize": 1}), "kto needs at least 2 rows in a step"),
     "beta": (

@@ -34,6 +34,20 @@ def test_qlora_recovers_from_a_real_oom_and_equals_plain_trl(job):
     assert_same_training(read_result(job.output), expected, before)
 
 
+def test_qlora_goes_on_under_fsdp_with_half_of_the_packed_weights_on_each_rank(job):
+    legs = [{}, {"strategy": "fsdp", "processesPerNode": 2}]
+    rows = tiny.token_rows([faulty.TRIGGER_LENGTH] * 3 * 2 * len(legs))
+    tiny.write_rows(job.folder / "train.jsonl", rows)
+    model = faulty.remote(faulty.short_winded_model(job.model, job.folder / "short-winded"), quantization="4bit")
+    job.run_in_legs(legs, model=model, lora=LORA, training={"batchSize": 3, "saveSteps": 1})
+
+    assert [each["parameterShare"] for each in job.status["attempts"]] == [1, 0.5]
+    nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
+    lora = {"r": 4, "lora_alpha": 8}
+    before, expected = plain_trl(job.model, rows, 3, lora, model_init_kwargs={"quantization_config": nf4})
+    assert_same_training(read_result(job.output), expected, before)
+
+
 def test_a_4bit_layer_still_passes_its_gradient_on_after_an_evaluation(monkeypatch):
     from bitsandbytes.nn import modules
 

@@ -201,10 +201,10 @@ def test_70b_qlora_on_a_small_card_is_told_what_would_work(plan, tmp_path):
     real_size(tmp_path, 8192, 28672, 80)
     found = plan("--device-memory", "24GB", lora={}, model={"quantization": "4bit"})
     assert found["room"]["limitBytes"] == 24 * 2**30
-    larger, offloaded, sharded = fitting(found)
+    offloaded, sharded, larger = fitting(found)
     assert larger.startswith("GPUs of 49.")
-    assert offloaded == "no model.quantization, and distributed: {strategy: fsdp, offload: true}"
-    assert sharded == "no model.quantization, and distributed.strategy: fsdp with full sharding, on 16 GPUs"
+    assert offloaded == "distributed: {strategy: fsdp, offload: true}"
+    assert sharded == "distributed.strategy: fsdp with full sharding, on 4 GPUs"
 
 
 def test_the_plan_takes_the_token_budget_and_a_gpus_padding(plan):

@@ -120,7 +120,7 @@ def test_shard_comes_before_offload_and_lasts(distributed, expected):
     [
         ({"distributed": {}}, {}),
         ({"distributed": {"strategy": "fsdp", "sharding": "hybrid"} | TWO}, {}),
-        ({"model": {"quantization": "4bit"}, "lora": {}}, {}),
+        ({"model": {"quantization": "8bit"}, "lora": {}}, {}),
         ({"training": {"args": {"optim": "adafactor"}}}, {}),
         ({"recovery": {"remedies": ["reduceBatch", "offload"]}}, {}),
         ({}, {"portable": False}),

@@ -21,6 +21,7 @@ _NAME = "^[a-z]([-a-z0-9]*[a-z0-9])?$"
 _SCRIPT = "self.spec.method == 'script'"
 _NO_MODEL = "!has(self.spec.model)"
 _OWN_ARGUMENTS = "the script's own TrainingArguments set it"
+_STRATEGIES_FOR = {None: ("ddp", "fsdp", "deepspeed"), "4bit": ("ddp", "fsdp"), "8bit": ("ddp",)}
 _D = "self.spec.distributed"
 _GPUS = f"('{GPU}' in self.spec.resources.limits ? int(self.spec.resources.limits['{GPU}']) : 0)"
 _PER_NODE = f"(has({_D}.processesPerNode) ? {_D}.processesPerNode : ({_GPUS} > 1 ? {_GPUS} : 1))"
@@ -177,9 +178,10 @@ RULES = [
     ),
     Rule(
         "spec.model.quantization",
-        "quantized weights cannot be sharded or cast, so quantization needs strategy: ddp",
-        f"{_NO_MODEL} || !has(self.spec.model.quantization) || {_D}.strategy == 'ddp'",
-        lambda job: job.spec.model.quantization is None or job.spec.distributed.strategy == "ddp",
+        "quantization needs strategy: ddp, or fsdp for 4bit",
+        f"{_NO_MODEL} || !has(self.spec.model.quantization) || {_D}.strategy == 'ddp'"
+        f" || ({_D}.strategy == 'fsdp' && self.spec.model.quantization == '4bit')",
+        lambda job: job.spec.distributed.strategy in _STRATEGIES_FOR[job.spec.model.quantization],
     ),
     Rule(
         "spec.export.merge",

@@ -66,7 +66,7 @@ class Model(Section):
     master_weights: bool = True
     """Keep trainable weights in float32. Without it, a small learning rate leaves most bfloat16 weights unchanged."""
     quantization: Literal["4bit", "8bit"] | None = None
-    """Load the frozen weights quantized, with bitsandbytes (QLoRA). 4bit is NF4. Needs lora."""
+    """Load the frozen weights quantized, with bitsandbytes (QLoRA). 4bit is NF4, and fsdp can shard it. Needs lora."""
     attn_implementation: Text | None = None
     """The attention implementation, such as sdpa or eager. Default: the model's own choice."""
     trust_remote_code: bool = False
@@ -295,6 +295,10 @@ class Spec(PodOptions, Workload):
     @property
     def zero_stage(self) -> Literal[2, 3] | None:
         return (self.distributed.zero_stage or 3) if self.distributed.strategy == "deepspeed" else None
+
+    @property
+    def shards_quantized(self) -> bool:
+        return self.model.quantization is not None and self.distributed.strategy == "fsdp"
 
     @property
     def is_portable(self) -> bool:

@@ -15,7 +15,7 @@ def _distributed(spec: Spec, **changes: object) -> Spec:
 def sharded_further(spec: Spec) -> Spec | None:
     """The job on the same ranks, each holding less of the model. None if there is no such way."""
     distributed = spec.distributed
-    if spec.ranks == 1 or not spec.is_portable or spec.model.quantization:
+    if spec.ranks == 1 or not spec.is_portable or spec.model.quantization == "8bit":
         return None
     if distributed.strategy == "ddp":
         return _distributed(spec, strategy="fsdp")

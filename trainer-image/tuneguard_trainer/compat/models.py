@@ -42,7 +42,8 @@ def keep_in_float32(model: PreTrainedModel, dtype: torch.dtype) -> None:
             parameter.data = parameter.data.float()
 
 
-def quantize(model: PreTrainedModel, config: Any) -> None:
+def quantize(model: PreTrainedModel, config: Any, unwritten: bool = False) -> None:
+    """With `unwritten`, a 4-bit weight gets only its size. It takes no memory until it is written."""
     before = dict(model.named_modules())
     config.llm_int8_threshold = 0.0  # which columns are outliers depends on the weights
     quantizer = AutoHfQuantizer.from_config(config, pre_quantized=False)
@@ -52,6 +53,8 @@ def quantize(model: PreTrainedModel, config: Any) -> None:
             if (plain := before.pop(name)) is not module:
                 empty = module.weight
                 weight = plain.weight.data.reshape(module.out_features, module.in_features)
+                if unwritten:
+                    weight, empty.bnb_quantized = torch.empty((weight.numel() + 1) // 2, 1, dtype=torch.uint8), True
                 module.weight = type(empty)(weight, requires_grad=False, **empty.__dict__).to("cpu")
                 module.bias = plain.bias
     model.is_loaded_in_4bit, model.is_loaded_in_8bit = config.load_in_4bit, config.load_in_8bit

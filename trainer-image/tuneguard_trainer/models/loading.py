@@ -3,6 +3,8 @@
 import copy
 import logging
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,7 @@ from tuneguard_trainer.compat.models import keep_trainable
 from tuneguard_trainer.models.adapters import adapter_config, merged, with_new_adapter
 from tuneguard_trainer.models.base import SEQ_CLS, BaseModel, ModelKind
 from tuneguard_trainer.models.generation import keep_saveable
+from tuneguard_trainer.models.quantized_shards import quantizing_on, require_sharding_of_bytes, share_scales
 from tuneguard_trainer.runtime import hub_kernels
 from tuneguard_trainer.runtime.errors import as_bad_input
 from tuneguard_trainer.runtime.ranks import Ranks
@@ -71,6 +74,8 @@ def load_model(
     """Without `strict`, the model is built as 0.2.0 built it, so that a checkpoint of that release fits."""
     dtype, attention = loaded_dtype(spec, compute), spec.model.attn_implementation
 
+    if spec.shards_quantized:
+        require_sharding_of_bytes()
     set_seed(seed)
     if spec.distributed.strategy == "fsdp" and not ranks.is_leader:
         # The leader sends each rank its shards. Memory that is never written is never resident.
@@ -79,9 +84,13 @@ def load_model(
             model.set_use_kernels(True)
         report = {}
     else:
-        options = {"attn_implementation": attention, "output_loading_info": True} | _quantized(spec, compute, ranks)
-        model, report = read_weights(base, kind, dtype, **options)
+        with _quantized(spec, compute, ranks) as options:
+            model, report = read_weights(
+                base, kind, dtype, attn_implementation=attention, output_loading_info=True, **options
+            )
     missing = ranks.on_leader(lambda: sorted(report["missing_keys"]))
+    if spec.shards_quantized:
+        share_scales(model, ranks)
     if spec.distributed.strategy == "fsdp":
         _take_leaders_types(model, ranks)
         _share_embedding_module(model)
@@ -108,8 +117,8 @@ def read_with_adapter(
     spec: Spec, base: BaseModel, kind: ModelKind, dtype: torch.dtype, folder: Path, ranks: Ranks | None = None
 ) -> Any:
     """A fresh base model with the adapter in `folder`: in host memory, or with `ranks` as it was trained."""
-    options = _quantized(spec, dtype, ranks) if ranks else {}
-    return PeftModel.from_pretrained(read_weights(base, kind, dtype, **options), folder, torch_device="cpu")
+    with _quantized(spec, dtype, ranks) if ranks else nullcontext({}) as options:
+        return PeftModel.from_pretrained(read_weights(base, kind, dtype, **options), folder, torch_device="cpu")
 
 
 def _share_embedding_module(model: PreTrainedModel) -> None:
@@ -128,10 +137,15 @@ def _take_leaders_types(model: PreTrainedModel, ranks: Ranks) -> None:
         tensors[name].data = tensors[name].data.to(dtype)
 
 
-def _quantized(spec: Spec, compute: torch.dtype, ranks: Ranks) -> dict[str, Any]:
+@contextmanager
+def _quantized(spec: Spec, compute: torch.dtype, ranks: Ranks) -> Iterator[dict[str, Any]]:
+    """The options with which to read the weights within the block."""
     if spec.model.quantization is None:
-        return {}
-    return {"quantization_config": quantization_config(spec, compute), "device_map": {"": ranks.device}}
+        yield {}
+        return
+    place = "cpu" if spec.shards_quantized else ranks.device
+    with quantizing_on(ranks.device) if spec.shards_quantized else nullcontext():
+        yield {"quantization_config": quantization_config(spec, compute), "device_map": {"": place}}
 
 
 def quantization_config(spec: Spec, compute: torch.dtype) -> Any:

@@ -60,7 +60,9 @@ class Footprint:
         """The bytes of each block's weights, gathered."""
         sizes: Counter[int | None] = Counter()
         for each in weights:
-            sizes[each.block] += each.elements * self.tracer.compute.itemsize
+            sizes[each.block] += (
+                each.elements * (self.tracer.compute if each.dtype.is_floating_point else each.dtype).itemsize
+            )
         return sizes
 
 
@@ -76,6 +78,8 @@ class Fsdp(Footprint):
         self.update = self._update(each for each in shards if each.trained)
         if self.offloaded:
             self.weights, self.gradients, self.update = 0, 0, Update(0, 0)
+        if spec.shards_quantized:  # every rank holds all scales
+            self.weights += tracer.model_bytes - sum(each.size for each in tracer.weights)
 
     def _shard(self, weight: Weight) -> Weight:
         first, *others = weight.shape or (1,)

@@ -97,14 +97,14 @@ class Adviser:
             plain, undropped = (spec.model_copy(update={"lora": each}) for each in (Lora(r=16), Lora(r=16, dropout=0)))
             # peft has no dropout for the experts of a mixture.
             yield from add("lora: {r: 16}", plain, True) or add("lora: {r: 16, dropout: 0}", undropped, True)
-        if spec.lora and spec.distributed.strategy == "ddp" and spec.model.quantization != "4bit":
+        if spec.lora and not spec.zero_stage and spec.model.quantization != "4bit":
             yield from tried("model.quantization: 4bit", _with(spec, "model", quantization="4bit"))
 
     def _sharded(self) -> Iterator[Suggestion]:
         spec, tracer = self.job.spec, self.job.tracer
         if not tracer.on_gpu:
             return
-        quantized, copied = spec.model.quantization is not None, spec.distributed.strategy == "ddp"
+        quantized, copied = spec.model.quantization == "8bit", spec.distributed.strategy == "ddp"
         by_remedy = sharded_further(spec) if spec.recovery.allows(Remedy.SHARD) else None
         if quantized:  # such weights cannot be sharded
             spec = _with(spec, "model", quantization=None)

@@ -92,7 +92,7 @@ class Tracer:
             self.model_bytes = self._fakes.live
             """With the buffers, and the scales of quantized weights."""
             if spec.distributed.strategy != "ddp" and spec.model.master_weights:
-                for each in model.parameters():  # as they are gathered
+                for each in filter(torch.is_floating_point, model.parameters()):  # as they are gathered
                     each.data = each.data.to(self.compute)
         self._at_rest = self._fakes.live
         self.weights = list(self._weights.values())

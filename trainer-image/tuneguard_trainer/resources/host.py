@@ -45,12 +45,14 @@ def offload_bytes(spec: Spec, sizes: Sizes, offload: bool) -> int:
     else:
         trained = sizes.trained * sizes.trained_width
         parts = {"optimizer": sizes.state_bytes + trained, "weights": trained}
-    parts["weights"] += sizes.frozen * width
+    parts["weights"] += sizes.frozen_bytes
     return _in_pod(spec, sum(parts[part] for part in on_host))
 
 
 def loading(spec: Spec, sizes: Sizes) -> HostNeed:
-    """Under FSDP one rank reads the model. ZeRO-3 and quantization take it to the device piece by piece."""
+    """Under FSDP one rank reads the model. ZeRO-3, and quantization under DDP, take it to the device piece by piece."""
+    if spec.shards_quantized:
+        return HostNeed(sizes.frozen_bytes, "load")
     dtype = loaded_dtype(spec, sizes.compute)
     if dtype == sizes.stored or spec.zero_stage == 3 or spec.model.quantization:
         return HostNeed(0, "load")

@@ -1,7 +1,7 @@
 """The few figures of a model that its needs follow from."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -31,6 +31,12 @@ class Sizes:
     adapted: int = 0
     """The frozen elements that a merge rewrites."""
     largest_adapted: int = 0
+    packed: int = 0
+    """The frozen elements that take 4 bits each."""
+
+    @property
+    def frozen_bytes(self) -> int:
+        return (self.frozen - self.packed) * self.compute.itemsize + self.packed // 2
 
     @property
     def base(self) -> int:
@@ -74,6 +80,7 @@ def sizes_of(
         has_adapter=hasattr(model, "peft_config"),
         adapted=sum(adapted),
         largest_adapted=max(adapted, default=0),
+        packed=sum(_elements(each) for each in model.parameters() if getattr(each, "quant_state", None)),
     )
 
 
@@ -86,4 +93,5 @@ def guessed_sizes(spec: Spec, file_bytes: int, compute: torch.dtype, stored: tor
     """For a model that is not loaded yet. An adapter is taken to weigh nothing, and the optimizer to be Adam."""
     elements, width = file_bytes // stored.itemsize, trained_dtype(spec, compute).itemsize
     frozen = elements if spec.lora else 0
-    return Sizes(frozen, elements - frozen, compute, stored, width, ADAM_STATES * width, bool(spec.lora), frozen)
+    sizes = Sizes(frozen, elements - frozen, compute, stored, width, ADAM_STATES * width, bool(spec.lora), frozen)
+    return replace(sizes, packed=frozen) if spec.model.quantization == "4bit" else sizes

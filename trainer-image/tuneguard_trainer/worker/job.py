@@ -31,6 +31,7 @@ from tuneguard_trainer.models.export_check import SAMPLE_TOKENS, ExportCheck, is
 from tuneguard_trainer.models.generation import stop_at_end_of_turn
 from tuneguard_trainer.models.loading import compute_dtype, load_model, read_with_adapter
 from tuneguard_trainer.models.long_rows import Thrift, remedies_for, remedies_in
+from tuneguard_trainer.models.quantized_shards import hand_over_bytes
 from tuneguard_trainer.models.strategies import innermost_optimizer
 from tuneguard_trainer.plan.forecast import Forecast, Forecaster
 from tuneguard_trainer.plan.room import HostShare, Limit, Limits
@@ -86,6 +87,8 @@ def run(launch: Launch, reporter: Reporter) -> None:
     context.share_warnings()
     preflight.before_training(sizes)
 
+    if spec.shards_quantized:
+        hand_over_bytes(model)
     engine = Engine(trainer, context, origin, preflight)
     engine.loop.thrift = Thrift(remedies_in(settings))
     reporter.model_takes(remedies_for(trainer))
