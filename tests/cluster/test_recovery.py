@@ -6,7 +6,7 @@ import pytest
 
 from support import tiny
 from support.cluster import SYSTEM
-from support.jobs import oversized
+from support.jobs import merged, oversized
 from support.reference import assert_same_training, plain_trl, read_result
 
 # Eager attention takes about 230 MiB for a row this long, on top of some 450 MiB for the process.
@@ -76,7 +76,8 @@ def test_an_oom_killed_job_resumes_and_equals_a_run_with_ample_memory(cluster, t
 
 def test_a_row_that_cannot_fit_is_truncated_and_the_loss_is_told(cluster):
     rows = tiny.token_rows([SHORT, SHORT, 4000, SHORT])
-    cluster.submit("one-row", rows, training={"batchSize": 1, "maxLength": 4096, "saveSteps": 1}, **TIGHT)
+    spec = merged(TIGHT, {"recovery": {"remedies": ["reduceBatch", "activationCheckpointing", "truncate"]}})
+    cluster.submit("one-row", rows, training={"batchSize": 1, "maxLength": 4096, "saveSteps": 1}, **spec)
     status = cluster.finished("one-row")
 
     first, second = status["attempts"]

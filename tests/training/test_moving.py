@@ -1,7 +1,5 @@
 """A job goes on from its checkpoint on other ranks and under another strategy, and ends as if it had stayed."""
 
-import json
-
 import pytest
 import torch
 from peft import PeftModel
@@ -86,20 +84,6 @@ def test_the_loss_scale_of_float16_goes_along(job):
     job.run_in_legs(legs, model=short_winded(job, dtype="float16"), training=EACH_STEP | {"keepCheckpoints": 9})
     files = sorted(job.output.glob("checkpoints/*/*/state/schedule.pt"))
     assert [torch.load(each)["loss_scale"]["good_steps"] for each in files] == [1, 2, 3, 4, 5, 6]
-
-
-def test_with_its_status_lost_a_moved_job_finds_its_batch_size_in_its_checkpoint(job):
-    rows = tiny.token_rows([LONG] * 32)
-    tiny.write_rows(job.folder / "train.jsonl", rows)
-    spec = {"model": short_winded(job), "training": EACH_STEP, "recovery": {"rehearse": False}}
-    job.run(expect=1, **spec)
-    stored = json.loads((job.output / ".tuneguard/job.json").read_text())
-    stored["spec"]["distributed"] |= ddp(2)
-    (job.output / ".tuneguard/job.json").write_text(json.dumps(stored))
-    for path in job.output.glob("**/status.json"):
-        path.unlink()
-    job.run(distributed=ddp(2), **spec)
-    assert (job.status["batchSize"], job.status["step"]) == (8, 4)
 
 
 def test_an_optimizer_that_does_not_fit_on_each_rank_is_sharded(job):

@@ -123,8 +123,8 @@ def commands():
     group = typer.main.get_command(app)
     found = {f"tuneguard {name}": each for name, each in group.commands.items()}
     flags = {name: {flag for each in command.params for flag in each.opts} for name, command in found.items()}
-    packages = (*ROOT.glob("benchmarks/*/__main__.py"), *ROOT.glob("hack/*/__main__.py"))
-    for main in (*packages, ROOT / "benchmarks/slicer.py"):
+    modules = (each for each in ROOT.glob("benchmarks/*.py") if "typer.run(main)" in each.read_text())
+    for main in (*ROOT.glob("benchmarks/*/__main__.py"), *ROOT.glob("hack/*/__main__.py"), *modules):
         tree = ast.parse(main.read_text())
         (function,) = (each for each in tree.body if getattr(each, "name", "") == "main")
         named = {"--" + each.arg.replace("_", "-") for each in function.args.args}

@@ -14,9 +14,12 @@ from tuneguard.api.status import Cause
 from tuneguard.api.validation import parse_job
 from tuneguard.controller.observe import observe
 from tuneguard.controller.pods import pod
+from tuneguard.local.store import admit, keep_status
 from tuneguard.recovery.decide import decide
 from tuneguard.recovery.diagnosis import failure
 from tuneguard.recovery.observation import Node, Observation, Obstacle
+from tuneguard.recovery.topology import as_running
+from tuneguard.storage.output import OutputFolder
 
 TRAINING = Node(running=True, heartbeat=heartbeat())
 STOPPED = Node(verdict=failure(Cause.PREEMPTED, "told to stop", heartbeat(step=170, committed_step=170)))
@@ -133,14 +136,58 @@ def test_shard_is_passed_over_where_it_cannot_help_or_is_not_allowed(spec, progr
     assert "shard" not in story.remedies
 
 
-def test_shard_is_taken_back_for_good_if_the_job_cannot_start_with_it():
+@pytest.mark.parametrize(
+    "ending",
+    [failed("ValueError: no layer to wrap", step=150), failed(killed=True, activity=Activity.LOAD, step=150)],
+    ids=["an error", "no host memory to load it"],
+)
+def test_shard_is_taken_back_for_good_if_the_job_cannot_start_with_it(ending):
     story = Story(distributed=TWO, recovery={"remedies": ["shard", "truncate"]})
     too_long = failed(cuda_oom(), shape=(1, 8192), portable=True)
     story.end(too_long)
-    story.end(failed("ValueError: no layer to wrap", step=150))
+    story.end(ending)
     assert launched(story).spec.distributed.strategy == "ddp"
     story.end(too_long)
     assert story.remedies == ["shard", "truncate"]
+
+
+def test_shard_is_not_blamed_once_it_has_worked():
+    story = Story(distributed=TWO)
+    for verdict in (no_room(), STOPPED.verdict, failure(Cause.UNKNOWN, "the pod did not start")):
+        story.end(verdict)
+    assert story.settings.shard
+
+
+def test_shard_does_not_overrule_a_later_edit():
+    story = Story(distributed=TWO | {"nodes": 2})
+    story.end(no_room())
+    edit(story, distributed={"strategy": "fsdp", "sharding": "hybrid"})
+    story.see(STOPPED, STOPPED)
+    assert launched(story).spec.distributed.sharding == "hybrid"
+
+
+def test_a_failed_job_that_goes_on_gets_no_offload_back_that_an_edit_has_removed():
+    story = Story(distributed={"strategy": "fsdp", "offload": True}, recovery={"remedies": []})
+    edit(story, distributed={"offload": False})
+    story.see(STOPPED)
+    story.end(no_room(resumed_from_step=170, step=170, committed_step=170))
+    edit(story, deviceMemoryLimit="1Gi", recovery={"maxAttempts": 9})
+    assert (story.see().launch, story.settings.offload) == (True, None)
+
+
+def test_a_resized_local_job_keeps_its_batch_size_when_its_status_is_lost(tmp_path):
+    output = OutputFolder(tmp_path)
+    output.work.mkdir()
+    job = admit(parse_job(manifest()), output)
+    job.status = decide(job, Observation(), NOW).status
+    keep_status(job.status, output)
+    output.claim(job)
+    output.model.mkdir()
+    (output.model / "config.json").touch()
+    for _ in range(2):
+        assert as_running(admit(parse_job(manifest(distributed=TWO)), output)).spec.batch_size == 8
+        output.status.unlink()
+        output.status_copy.unlink()
 
 
 def test_remedies_for_one_strategy_survive_a_resize_but_not_a_change_of_strategy():

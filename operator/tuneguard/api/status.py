@@ -78,6 +78,8 @@ class Settings(Record):
     """The trainer's memory limit, once raiseMemory has raised it."""
     shard: bool | None = None
     """Set by shard: the ranks share more of the model than the spec asks. False once it was taken back."""
+    sharded_from: str | None = None
+    """The strategy that shard was applied to. It does not apply to another that the spec asks for later."""
     tile_layers: bool | None = None
     """Set by tileLayers: the MLPs and the loss run over pieces of a slice. False once it was taken back."""
     offload_activations: bool | None = None

@@ -26,7 +26,7 @@ def rebuilt_status(job: FineTuneJob, output: OutputFolder) -> Status:
     last = max([last_attempt(job, output), *(each.attempt for each in whole)])
     if not last:
         return Status()
-    status = Status(attempt=last, warnings=[LOST], batch_size=whole[-1].batch_size if whole else None)
+    status = Status(attempt=last, warnings=[LOST], batch_size=job.status.batch_size)
     settings = first_settings(running_spec(job.spec, status))
     if job.spec.training.max_length is None and not job.spec.is_script:  # the model's context may have lowered it
         lengths = (each.lengths.max_length for each in facts.values() if each.lengths)

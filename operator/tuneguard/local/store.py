@@ -62,7 +62,9 @@ def admit(job: FineTuneJob, output: OutputFolder) -> FineTuneJob:
 def keep(job: FineTuneJob, output: OutputFolder) -> None:
     job.status.output_path = str(output.root)
     keep_status(job.status, output)
-    replace_file(output.stored_job, job.model_copy(update={"status": Status()}).to_json(indent=2))
+    # After a resize, the spec no longer tells the batch size, and status.json may get lost.
+    lasting = Status(batch_size=job.status.batch_size)
+    replace_file(output.stored_job, job.model_copy(update={"status": lasting}).to_json(indent=2))
 
 
 def keep_status(status: Status, output: OutputFolder) -> None:

@@ -140,7 +140,9 @@ def reopen(job: FineTuneJob) -> Status:
     status = job.status.model_copy(deep=True)
     if status.attempts:
         fruitful = [each for each in status.attempts if (each.committed_step or 0) > (each.resumed_from_step or 0)]
-        ledger.add_attempt(status, (fruitful[-1] if fruitful else status.attempts[0]).settings)
+        source = fruitful[-1] if fruitful else status.attempts[0]
+        asked = topology.topology_of(job.spec, source.settings)
+        ledger.add_attempt(status, topology.carried_over(source.settings, source.topology, asked))
     return _pending(status, "Starting again.")
 
 

@@ -140,7 +140,7 @@ def _shard(case: Case) -> Treatment | None:
     if not (heartbeat and heartbeat.progress and heartbeat.progress.portable):
         return None
     phrase = f"with the model sharded over all {further.ranks:,} ranks by {strategy_name(topology_of(further))}"
-    return _changed(case, Remedy.SHARD, phrase, shard=True)
+    return _changed(case, Remedy.SHARD, phrase, shard=True, sharded_from=strategy_name(topology_of(case.spec)))
 
 
 def _model_takes(case: Case, remedy: Remedy) -> bool:

@@ -26,7 +26,7 @@ def sharded_further(spec: Spec) -> Spec | None:
 
 def topology_of(spec: Spec, settings: Settings | None = None) -> Topology:
     """With `settings`, as their remedies leave it."""
-    if settings and settings.shard:
+    if settings and settings.shard and settings.sharded_from == strategy_name(topology_of(spec)):
         spec = sharded_further(spec) or spec
     return Topology(
         nodes=spec.distributed.nodes,
@@ -70,6 +70,13 @@ def was_edited(spec: Spec, attempt: Attempt) -> bool:
     return attempt.topology is not None and attempt.topology != topology_of(spec, attempt.settings)
 
 
+def carried_over(settings: Settings, before: Topology | None, after: Topology | None) -> Settings:
+    """Without the remedies that were for another strategy."""
+    if before and after and before.model_dump(exclude=_SIZE) != after.model_dump(exclude=_SIZE):
+        return settings.model_copy(update=dict.fromkeys(("shard", "sharded_from", "offload")))
+    return settings
+
+
 def note_unrecorded(spec: Spec, status: Status) -> None:
     """For a job that an earlier release began, under which the spec could not change."""
     if status.attempts and status.batch_size is None and not spec.is_script:
@@ -85,8 +92,7 @@ def settle(spec: Spec, decision: Decision) -> None:
     status.batch_size = status.batch_size or spec.batch_size
     last = next((each for each in reversed(status.attempts) if each.topology), None)
     if last and last.topology and was_edited(spec, last):
-        if topology_of(spec, last.settings).model_dump(exclude=_SIZE) != last.topology.model_dump(exclude=_SIZE):
-            settings.shard = settings.offload = None  # they were remedies for another strategy
+        settings = attempt.settings = carried_over(settings, last.topology, topology_of(spec, last.settings))
         change = f"from {in_words(last.topology)} to {in_words(topology_of(spec, settings))}"
         told = f"The job moves {change}. Its batch size stays {status.batch_size:,}."
         decision.notices.append(Notice(attempt.number, "Resized", told))

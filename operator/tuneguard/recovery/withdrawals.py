@@ -4,7 +4,7 @@ import signal
 
 from tuneguard.api.records import Activity
 from tuneguard.api.spec import Remedy
-from tuneguard.api.status import Cause, Settings
+from tuneguard.api.status import Attempt, Cause, Settings
 from tuneguard.recovery.case import Case
 from tuneguard.recovery.start import expands_by_default
 
@@ -22,9 +22,10 @@ def withdrawal(case: Case) -> tuple[Settings, str] | None:
     def without(name: str, phrase: str) -> tuple[Settings, str]:
         return case.settings.model_copy(update={name: False}), f"without {phrase}"
 
-    last = case.previous.remedy if case.previous else None
-    if last in _SETTINGS and getattr(case.settings, _SETTINGS[last]) and _broke_at_once(case):
-        return without(_SETTINGS[last], f"the remedy {last}, which this job does not seem to take")
+    before = case.previous
+    name = _SETTINGS.get(before.remedy) if before else None
+    if before and name and getattr(case.settings, name) and _broke_at_once(case, before):
+        return without(name, f"the remedy {before.remedy}, which this job does not seem to take")
     if case.settings.offload_activations and _had_no_room_for_activations(case):
         return without("offload_activations", "the remedy offloadActivations, for which there is no room")
     if _broken_by_expandable_segments(case):
@@ -32,12 +33,13 @@ def withdrawal(case: Case) -> tuple[Settings, str] | None:
     return None
 
 
-def _broke_at_once(case: Case) -> bool:
-    """With an error of its own, and before it got past the step at which the attempt before had failed."""
-    heartbeat, before = case.verdict.heartbeat, case.previous
-    reached = heartbeat.progress.step if heartbeat and heartbeat.progress else 0
-    is_error = case.verdict.cause in (Cause.UNKNOWN, Cause.USER_ERROR) and case.verdict.signal != signal.SIGKILL
-    return is_error and before is not None and reached <= (before.reached_step or 0)
+def _broke_at_once(case: Case, before: Attempt) -> bool:
+    """With an error of its own, and before the job got past the step at which `before` had failed."""
+    verdict = case.verdict
+    is_error = verdict.cause in (Cause.UNKNOWN, Cause.USER_ERROR) and verdict.signal != signal.SIGKILL
+    cannot_load = verdict.cause is Cause.HOST_OOM and case.activity is Activity.LOAD  # FSDP loads through the host
+    reached = max(each.reached_step or 0 for each in case.attempts if each.number > before.number)
+    return (is_error or (cannot_load and before.remedy is Remedy.SHARD)) and reached <= (before.reached_step or 0)
 
 
 def _had_no_room_for_activations(case: Case) -> bool:

@@ -42,8 +42,6 @@ class Commit(Record):
     job: str
     attempt: int
     step: int
-    batch_size: int | None = None
-    """Absent for a script, and before version 0.3.0."""
     files: list[File]
 
 

@@ -135,7 +135,6 @@ class CheckpointStore:
             job=self._job.metadata.uid,
             attempt=self._job.status.attempt,
             step=step,
-            batch_size=None if spec.is_script else spec.batch_size,
             tokens=tokens,
             padded_tokens=padded_tokens,
             owes_evaluation=owes_evaluation,

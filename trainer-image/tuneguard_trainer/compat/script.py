@@ -1,4 +1,4 @@
-"""The internals of a trainer that a user's script has built. tests/training/test_script_steps.py depends on each."""
+"""The internals of a trainer that a user's script has built. tests/training/test_script_*.py depend on each."""
 
 import copy
 from collections.abc import Callable, Iterator, Mapping

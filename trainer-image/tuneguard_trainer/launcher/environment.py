@@ -12,11 +12,16 @@ from tuneguard.api.records import Launch
 from tuneguard.api.script_environment import command_variables, job_variables, rank_variables
 from tuneguard.recovery.start import expands_by_default
 from tuneguard_trainer.runtime import hub_kernels
+from tuneguard_trainer.runtime.host_memory import LEAST_MAPPED_BYTES
 
 RANK_VARIABLES = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "PYTHONUNBUFFERED": "1"}
 # RLIMIT_DATA counts what malloc holds on to, so it has to give freed tensors back. Every new tensor then faults its
 # pages in, which costs less with the huge pages that the third variable makes torch ask for.
-CPU_LIMIT_VARIABLES = {"MALLOC_MMAP_THRESHOLD_": "65536", "MALLOC_ARENA_MAX": "1", "THP_MEM_ALLOC_ENABLE": "1"}
+CPU_LIMIT_VARIABLES = {
+    "MALLOC_MMAP_THRESHOLD_": str(LEAST_MAPPED_BYTES),
+    "MALLOC_ARENA_MAX": "1",
+    "THP_MEM_ALLOC_ENABLE": "1",
+}
 
 
 def rank_environment(launch: Launch, local_rank: int) -> dict[str, str]:

@@ -50,12 +50,13 @@ def share_scales(model: PreTrainedModel, ranks: Ranks) -> None:
         quantize(model, config, unwritten=True)
     for layer in _layers(model):
         weight, saved = layer.weight, ranks.on_leader(partial(_scales_of, layer))
-        scales = import_module("bitsandbytes.functional").QuantState.from_dict(saved, ranks.device)
+        scales = import_module("bitsandbytes.functional").QuantState.from_dict(saved, torch.device("cpu"))
         weight.quant_state = layer.quant_state = scales
         weight.data, layer.quant_storage = weight.data.reshape(-1).view(torch.uint8).view(-1, 1), torch.uint8
 
 
-def hand_over_bytes(model: torch.nn.Module) -> None:
-    """accelerate would leave bitsandbytes' own parameters whole. Each layer puts its scales back on what is gathered."""
+def hand_over_bytes(model: torch.nn.Module, device: torch.device) -> None:
+    """accelerate would leave bitsandbytes' own parameters whole. A layer adds its scales to what is gathered."""
     for layer in _layers(model):
         layer.weight = torch.nn.Parameter(layer.weight.data, requires_grad=False)
+        layer.quant_state.to(device)

@@ -11,7 +11,9 @@ import psutil
 
 # Beyond this, what malloc holds on to counts as in use: a heap that fragments without end needs a restart too.
 MAX_RETAINED = 256 * 2**20
-_M_MMAP_THRESHOLD, _LEAST_MAPPED_BYTES = -3, 2**16
+LEAST_MAPPED_BYTES = 2**16
+"""A thrifty malloc maps each block of this size by itself, and so returns it to the system when it is freed."""
+_M_MMAP_THRESHOLD = -3
 
 
 class _Mallinfo(ctypes.Structure):
@@ -64,7 +66,7 @@ class HostMemory:
 
     def stop_hoarding(self) -> None:
         """From now on each tensor gets pages of its own, which go back when it is freed. That is much slower."""
-        getattr(ctypes.CDLL(None), "mallopt", lambda *_: None)(_M_MMAP_THRESHOLD, _LEAST_MAPPED_BYTES)
+        getattr(ctypes.CDLL(None), "mallopt", lambda *_: None)(_M_MMAP_THRESHOLD, LEAST_MAPPED_BYTES)
 
     def usage(self) -> HostUsage:
         if sys.platform != "linux":

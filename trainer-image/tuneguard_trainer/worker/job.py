@@ -88,7 +88,7 @@ def run(launch: Launch, reporter: Reporter) -> None:
     preflight.before_training(sizes)
 
     if spec.shards_quantized:
-        hand_over_bytes(model)
+        hand_over_bytes(model, ranks.device)
     engine = Engine(trainer, context, origin, preflight)
     engine.loop.thrift = Thrift(remedies_in(settings))
     reporter.model_takes(remedies_for(trainer))
