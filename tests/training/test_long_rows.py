@@ -15,15 +15,24 @@ BOTH = ["tileLayers", "offloadActivations"]
 UNTIL_BOTH = f"if 'offloadActivations' not in ATTEMPT['settings']: raise torch.OutOfMemoryError({cuda_oom()!r})"
 
 
-def test_a_real_limit_is_met_by_tiles_and_then_by_offloading(job):
-    # For the long row, one MLP holds several tensors of 32 MiB, and the layers' inputs take 96 MiB.
-    sizes = {"hidden_size": 256, "intermediate_size": 4096, "num_hidden_layers": 48, "num_attention_heads": 2}
-    job.model = tiny.make_model(job.folder / "deep", **sizes)
+@pytest.mark.parametrize(
+    ("remedy", "sizes", "limit"),
+    [
+        # For the long row, an MLP holds several tensors of 64 MiB.
+        ("tileLayers", {"hidden_size": 32, "intermediate_size": 8192}, "200Mi"),
+        # The layers' inputs take 128 MiB.
+        ("offloadActivations", {"hidden_size": 512, "intermediate_size": 16, "num_hidden_layers": 32}, "130Mi"),
+    ],
+    ids=BOTH,
+)
+def test_each_meets_a_real_limit(job, remedy, sizes, limit):
+    job.model = tiny.make_model(job.folder / "model", num_attention_heads=1, head_dim=8, **sizes)
     rows = tiny.token_rows([16, 2048])
     tiny.write_rows(job.folder / "train.jsonl", rows)
-    job.run(lora=LORA, training={"batchSize": 1}, deviceMemoryLimit="120Mi", recovery={"rehearse": False})
+    recovery = {"rehearse": False, "remedies": [remedy, "truncate"]}
+    job.run(lora=LORA, training={"batchSize": 1}, deviceMemoryLimit=limit, recovery=recovery)
 
-    assert job.relaunches == [("host_oom", remedy) for remedy in BOTH]
+    assert job.relaunches == [("host_oom", remedy)]
     assert (job.status["truncatedTokens"], job.status["stepsLost"]) == (0, 0)
     before, expected = plain_trl(job.model, rows, 1, lora={"r": 4, "lora_alpha": 8})
     assert_same_training(read_result(job.output), expected, before)

@@ -141,7 +141,8 @@ spec:
                     - 4bit
                     - 8bit
                     type: string
-                    description: Load the frozen weights quantized, with bitsandbytes (QLoRA). 4bit is NF4. Needs lora.
+                    description: Load the frozen weights quantized, with bitsandbytes (QLoRA). 4bit is NF4, and fsdp can shard
+                      it. Needs lora.
                   attnImplementation:
                     maxLength: 1024
                     minLength: 1
@@ -262,7 +263,8 @@ spec:
                     maximum: 1000000000
                     minimum: 1
                     type: integer
-                    description: 'Rows in one optimizer step, over all ranks. No remedy changes it. Default: 8 for each rank.'
+                    description: 'Rows in one optimizer step, over all ranks. No remedy changes it, and it need not divide
+                      by the ranks. Default: 8 for each rank of the first attempt.'
                   microBatchSize:
                     maximum: 1000000000
                     minimum: 1
@@ -461,6 +463,9 @@ spec:
                       beta:
                         type: number
                         description: 'For dpo and kto: how close the model stays to its reference.'
+                      optim:
+                        type: string
+                        description: The optimizer, by its name in transformers.
                 type: object
                 default: {}
                 description: Steps, lengths and the optimizer.
@@ -509,7 +514,8 @@ spec:
                       weights too. Without it, the remedy offload does so once the GPU has run out.'
                 type: object
                 default: {}
-                description: How many ranks train, and how they share the model.
+                description: How many ranks train, and how they share the model. After an edit, the job saves its last step
+                  and goes on.
               resources:
                 properties:
                   limits:
@@ -632,6 +638,9 @@ spec:
                     - expandableSegments
                     - reduceBatch
                     - activationCheckpointing
+                    - shard
+                    - tileLayers
+                    - offloadActivations
                     - offload
                     - raiseMemory
                     - truncate
@@ -643,6 +652,9 @@ spec:
                       - expandableSegments
                       - reduceBatch
                       - activationCheckpointing
+                      - shard
+                      - tileLayers
+                      - offloadActivations
                       - offload
                       - raiseMemory
                       - truncate
@@ -935,6 +947,9 @@ spec:
                 x-kubernetes-list-type: map
                 x-kubernetes-list-map-keys:
                 - type
+              batchSize:
+                type: integer
+                description: Rows in one step, as at the first launch. Absent for a script.
               step:
                 description: The last finished step.
                 type: integer
@@ -1029,6 +1044,22 @@ spec:
                           pattern: ^([0-9]+(?:\.[0-9]+)?)(m|k|[MGTP]|[KMGTP]i)?$
                           x-kubernetes-int-or-string: true
                           description: The trainer's memory limit, once raiseMemory has raised it.
+                        shard:
+                          type: boolean
+                          description: 'Set by shard: the ranks share more of the model than the spec asks. False once it
+                            was taken back.'
+                        shardedFrom:
+                          type: string
+                          description: The strategy that shard was applied to. It does not apply to another that the spec
+                            asks for later.
+                        tileLayers:
+                          type: boolean
+                          description: 'Set by tileLayers: the MLPs and the loss run over pieces of a slice. False once it
+                            was taken back.'
+                        offloadActivations:
+                          type: boolean
+                          description: 'Set by offloadActivations: each layer''s input waits in host memory, or on a CPU in
+                            a temporary file. False once it was taken back.'
                         offload:
                           type: boolean
                           description: 'Set by offload: the optimizer''s state, and sharded weights, are kept in host memory.'
@@ -1056,6 +1087,41 @@ spec:
                       type: object
                       description: What the attempt runs with. They follow its recoveries, and the size that it gives its
                         slices.
+                    topology:
+                      properties:
+                        nodes:
+                          description: The number of pods.
+                          type: integer
+                        processesPerNode:
+                          description: Ranks in each pod.
+                          type: integer
+                        strategy:
+                          description: The spec's, or the one that the remedy shard has chosen.
+                          enum:
+                          - ddp
+                          - fsdp
+                          - deepspeed
+                          type: string
+                        sharding:
+                          type: string
+                          description: Absent for full sharding.
+                          enum:
+                          - hybrid
+                        zeroStage:
+                          enum:
+                          - 2
+                          - 3
+                          type: integer
+                          description: For deepspeed.
+                        offload:
+                          type: boolean
+                          description: Whether the spec asked for it.
+                      required:
+                      - nodes
+                      - processesPerNode
+                      - strategy
+                      type: object
+                      description: The ranks that it was launched with. Absent until then, and for a script.
                     recoveries:
                       description: The times that it ran out of memory and went on, with no relaunch and no step lost.
                       items:
@@ -1096,6 +1162,9 @@ spec:
                             - expandableSegments
                             - reduceBatch
                             - activationCheckpointing
+                            - shard
+                            - tileLayers
+                            - offloadActivations
                             - offload
                             - raiseMemory
                             - truncate
@@ -1169,6 +1238,9 @@ spec:
                       - expandableSegments
                       - reduceBatch
                       - activationCheckpointing
+                      - shard
+                      - tileLayers
+                      - offloadActivations
                       - offload
                       - raiseMemory
                       - truncate
@@ -1203,13 +1275,6 @@ spec:
           fieldPath: .metadata.name
           reason: FieldValueForbidden
           message: 'the name must be a host name: a lower-case letter, then lower-case letters, digits and hyphens'
-        - rule: '!has(self.spec.training.batchSize) || self.spec.training.batchSize % (self.spec.distributed.nodes * (has(self.spec.distributed.processesPerNode)
-            ? self.spec.distributed.processesPerNode : ((''nvidia.com/gpu'' in self.spec.resources.limits ? int(self.spec.resources.limits[''nvidia.com/gpu''])
-            : 0) > 1 ? (''nvidia.com/gpu'' in self.spec.resources.limits ? int(self.spec.resources.limits[''nvidia.com/gpu''])
-            : 0) : 1))) == 0'
-          fieldPath: .spec.training.batchSize
-          reason: FieldValueForbidden
-          message: batchSize must be divisible by the number of ranks (nodes x processesPerNode)
         - rule: '(''nvidia.com/gpu'' in self.spec.resources.limits ? int(self.spec.resources.limits[''nvidia.com/gpu'']) :
             0) == 0 || (has(self.spec.distributed.processesPerNode) ? self.spec.distributed.processesPerNode : ((''nvidia.com/gpu''
             in self.spec.resources.limits ? int(self.spec.resources.limits[''nvidia.com/gpu'']) : 0) > 1 ? (''nvidia.com/gpu''
@@ -1260,10 +1325,11 @@ spec:
           fieldPath: .spec.model.quantization
           reason: FieldValueForbidden
           message: quantized weights cannot be trained, so quantization needs lora
-        - rule: '!has(self.spec.model) || !has(self.spec.model.quantization) || self.spec.distributed.strategy == ''ddp'''
+        - rule: '!has(self.spec.model) || !has(self.spec.model.quantization) || self.spec.distributed.strategy == ''ddp''
+            || (self.spec.distributed.strategy == ''fsdp'' && self.spec.model.quantization == ''4bit'')'
           fieldPath: .spec.model.quantization
           reason: FieldValueForbidden
-          message: 'quantized weights cannot be sharded or cast, so quantization needs strategy: ddp'
+          message: 'quantization needs strategy: ddp, or fsdp for 4bit'
         - rule: '!self.spec.export.merge || has(self.spec.lora)'
           fieldPath: .spec.export.merge
           reason: FieldValueForbidden
@@ -1553,22 +1619,43 @@ spec:
           fieldPath: .spec.training
           reason: FieldValueForbidden
           message: this field cannot change, because the job's checkpoints depend on it; create a new job
-        - rule: has(self.spec.distributed) == has(oldSelf.spec.distributed) && (!has(self.spec.distributed) || self.spec.distributed
-            == oldSelf.spec.distributed)
-          fieldPath: .spec.distributed
-          reason: FieldValueForbidden
-          message: this field cannot change, because the job's checkpoints depend on it; create a new job
         - rule: has(self.spec.storage) == has(oldSelf.spec.storage) && (!has(self.spec.storage) || self.spec.storage == oldSelf.spec.storage)
           fieldPath: .spec.storage
           reason: FieldValueForbidden
           message: this field cannot change, because the job's checkpoints depend on it; create a new job
-        - rule: '(has(self.spec.distributed.processesPerNode) ? self.spec.distributed.processesPerNode : ((''nvidia.com/gpu''
-            in self.spec.resources.limits ? int(self.spec.resources.limits[''nvidia.com/gpu'']) : 0) > 1 ? (''nvidia.com/gpu''
-            in self.spec.resources.limits ? int(self.spec.resources.limits[''nvidia.com/gpu'']) : 0) : 1)) == (has(self.spec.distributed.processesPerNode)
-            ? self.spec.distributed.processesPerNode : ((''nvidia.com/gpu'' in oldSelf.spec.resources.limits ? int(oldSelf.spec.resources.limits[''nvidia.com/gpu''])
-            : 0) > 1 ? (''nvidia.com/gpu'' in oldSelf.spec.resources.limits ? int(oldSelf.spec.resources.limits[''nvidia.com/gpu''])
-            : 0) : 1))'
+        - rule: self.spec.distributed == oldSelf.spec.distributed || (!(self.spec.method == 'script') && !has(self.spec.distributed.config)
+            && (!has(self.spec.training.args.optim) || self.spec.training.args.optim in ['adamw_torch_fused', 'adamw_torch'])
+            && !(oldSelf.spec.method == 'script') && !has(oldSelf.spec.distributed.config) && (!has(oldSelf.spec.training.args.optim)
+            || oldSelf.spec.training.args.optim in ['adamw_torch_fused', 'adamw_torch'])) || (!(self.spec.method == 'script')
+            && self.spec.distributed.strategy == 'ddp' && !(oldSelf.spec.method == 'script') && oldSelf.spec.distributed.strategy
+            == 'ddp')
+          fieldPath: .spec.distributed
+          reason: FieldValueForbidden
+          message: this field cannot change, because the checkpoints of a script, of a job with distributed.config, and of
+            an optim other than adamw_torch(_fused) are tied to how they were sharded; create a new job
+        - rule: '!(self.spec.distributed == oldSelf.spec.distributed) || (has(self.spec.distributed.processesPerNode) ? self.spec.distributed.processesPerNode
+            : ((''nvidia.com/gpu'' in self.spec.resources.limits ? int(self.spec.resources.limits[''nvidia.com/gpu'']) : 0)
+            > 1 ? (''nvidia.com/gpu'' in self.spec.resources.limits ? int(self.spec.resources.limits[''nvidia.com/gpu''])
+            : 0) : 1)) == (has(oldSelf.spec.distributed.processesPerNode) ? oldSelf.spec.distributed.processesPerNode : ((''nvidia.com/gpu''
+            in oldSelf.spec.resources.limits ? int(oldSelf.spec.resources.limits[''nvidia.com/gpu'']) : 0) > 1 ? (''nvidia.com/gpu''
+            in oldSelf.spec.resources.limits ? int(oldSelf.spec.resources.limits[''nvidia.com/gpu'']) : 0) : 1)) || (!(self.spec.method
+            == ''script'') && !has(self.spec.distributed.config) && (!has(self.spec.training.args.optim) || self.spec.training.args.optim
+            in [''adamw_torch_fused'', ''adamw_torch'']) && !(oldSelf.spec.method == ''script'') && !has(oldSelf.spec.distributed.config)
+            && (!has(oldSelf.spec.training.args.optim) || oldSelf.spec.training.args.optim in [''adamw_torch_fused'', ''adamw_torch'']))
+            || (!(self.spec.method == ''script'') && self.spec.distributed.strategy == ''ddp'' && !(oldSelf.spec.method ==
+            ''script'') && oldSelf.spec.distributed.strategy == ''ddp'')'
           fieldPath: .spec.resources.limits
           reason: FieldValueForbidden
-          message: the nvidia.com/gpu limit sets the number of ranks, which the job's steps and checkpoints depend on; create
-            a new job
+          message: the nvidia.com/gpu limit sets the number of ranks, which cannot change, because the checkpoints of a script,
+            of a job with distributed.config, and of an optim other than adamw_torch(_fused) are tied to how they were sharded;
+            create a new job
+        - rule: 'self.spec.method == ''script'' || !has(oldSelf.status) || !has(oldSelf.status.attempt) || oldSelf.status.attempt
+            == 0 || has(oldSelf.status.batchSize) || (self.spec.distributed == oldSelf.spec.distributed && (has(self.spec.distributed.processesPerNode)
+            ? self.spec.distributed.processesPerNode : ((''nvidia.com/gpu'' in self.spec.resources.limits ? int(self.spec.resources.limits[''nvidia.com/gpu''])
+            : 0) > 1 ? (''nvidia.com/gpu'' in self.spec.resources.limits ? int(self.spec.resources.limits[''nvidia.com/gpu''])
+            : 0) : 1)) == (has(oldSelf.spec.distributed.processesPerNode) ? oldSelf.spec.distributed.processesPerNode : ((''nvidia.com/gpu''
+            in oldSelf.spec.resources.limits ? int(oldSelf.spec.resources.limits[''nvidia.com/gpu'']) : 0) > 1 ? (''nvidia.com/gpu''
+            in oldSelf.spec.resources.limits ? int(oldSelf.spec.resources.limits[''nvidia.com/gpu'']) : 0) : 1)))'
+          fieldPath: .spec.distributed
+          reason: FieldValueForbidden
+          message: the ranks cannot change until a controller of version 0.3.0 or later has recorded status.batchSize

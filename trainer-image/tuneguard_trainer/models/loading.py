@@ -117,7 +117,7 @@ def read_with_adapter(
     spec: Spec, base: BaseModel, kind: ModelKind, dtype: torch.dtype, folder: Path, ranks: Ranks | None = None
 ) -> Any:
     """A fresh base model with the adapter in `folder`: in host memory, or with `ranks` as it was trained."""
-    with _quantized(spec, dtype, ranks) if ranks else nullcontext({}) as options:
+    with _quantized(spec, dtype, ranks) as options:
         return PeftModel.from_pretrained(read_weights(base, kind, dtype, **options), folder, torch_device="cpu")
 
 
@@ -138,9 +138,9 @@ def _take_leaders_types(model: PreTrainedModel, ranks: Ranks) -> None:
 
 
 @contextmanager
-def _quantized(spec: Spec, compute: torch.dtype, ranks: Ranks) -> Iterator[dict[str, Any]]:
+def _quantized(spec: Spec, compute: torch.dtype, ranks: Ranks | None) -> Iterator[dict[str, Any]]:
     """The options with which to read the weights within the block."""
-    if spec.model.quantization is None:
+    if spec.model.quantization is None or ranks is None:
         yield {}
         return
     place = "cpu" if spec.shards_quantized else ranks.device

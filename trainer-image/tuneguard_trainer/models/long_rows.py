@@ -97,4 +97,4 @@ def _in_tiles(mlp: torch.nn.Module, forward: Callable[..., Any], *inputs: Any, *
     # Each call gathers ZeRO-3's weights, so all ranks must make as many, even with no token for some.
     count = TILES if any(map(is_zero_partitioned, mlp.parameters())) else min(TILES, inputs[0].shape[-2])
     run = partial(checkpoint, forward, use_reentrant=False) if torch.is_grad_enabled() else forward
-    return torch.cat([run(tile) for tile in inputs[0].tensor_split(count, dim=-2)], dim=-2)
+    return torch.cat([run(tile.contiguous()) for tile in inputs[0].tensor_split(count, dim=-2)], dim=-2)

@@ -35,7 +35,7 @@ class TrainedState:
         self._zero = trainer.model_wrapped.optimizer if trainer.is_deepspeed_enabled else None
         self._saved = model.state_dict(keep_vars=True)  # which also makes FSDP put its shards back in the model
         named = (*model.named_parameters(), *model.named_buffers())
-        self._names = {id(tensor): name.replace("_orig_mod.", "") for name, tensor in named}
+        self._names: dict[int, str] = {id(tensor): name.replace("_orig_mod.", "") for name, tensor in named}
         groups = self.optimizer.param_groups
         if self._zero:
             self._updated = [_Updated(flat, groups[at], members) for flat, at, members in zero.partitions(self._zero)]
