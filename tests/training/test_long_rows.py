@@ -20,8 +20,8 @@ UNTIL_BOTH = f"if 'offloadActivations' not in ATTEMPT['settings']: raise torch.O
     [
         # For the long row, an MLP holds several tensors of 64 MiB.
         ("tileLayers", {"hidden_size": 32, "intermediate_size": 8192}, "200Mi"),
-        # The layers' inputs take 128 MiB.
-        ("offloadActivations", {"hidden_size": 512, "intermediate_size": 16, "num_hidden_layers": 32}, "130Mi"),
+        # The layers' inputs take 128 MiB, and TRL's loss reserves 256 MiB.
+        ("offloadActivations", {"hidden_size": 512, "intermediate_size": 16, "num_hidden_layers": 32}, "350Mi"),
     ],
     ids=BOTH,
 )

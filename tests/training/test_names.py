@@ -21,7 +21,7 @@ CHART = ROOT / "charts/tuneguard"
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 FILE_TYPES = {"json", "jsonl", "md", "py", "yaml", "safetensors", "bin", "html", "pt"}
 # Names that belong to other programs.
-FOREIGN_WORDS = {"vGPU", "vLLM", "cuDNN", "cuBLAS", "kB", "camelCase", "appVersion"}
+FOREIGN_WORDS = {"vGPU", "vLLM", "cuDNN", "cuBLAS", "kB", "camelCase", "appVersion", "oldSelf"}
 POD_FIELDS = {"emptyDir", "hostPath", "runAsUser", "secretRef"}
 FOREIGN_FLAGS = {"--master_port", "--shm-size", "--reset-then-reuse-values", "--api-key", "--server-side"}
 

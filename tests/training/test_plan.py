@@ -168,7 +168,7 @@ def test_70b_on_eight_cards_is_not_sent_to_a_host_that_cannot_hold_it(plan, tmp_
     found = plan("--device-memory", "80Gi", distributed={"strategy": "fsdp"}, resources={"limits": limits})
     (offload,) = (each for each in found["suggestions"] if "offload" in each["change"])
     assert (offload["fits"], offload["automatic"], offload["hostBytes"] // 2**30) == (False, False, 1051)
-    assert fitting(found) == ["lora: {r: 16}"]
+    assert fitting(found) == ["lora: {r: 16}", "lora: {r: 16} and model.quantization: 4bit"]
 
 
 @pytest.mark.parametrize("remedies", [None, ["offload"]])
@@ -184,7 +184,7 @@ def test_8b_with_a_very_long_row_fits_by_tiles_and_offloaded_activations(plan, t
     real_size(tmp_path, 4096, 14336, 32)
     config = json.loads((tmp_path / "model/config.json").read_text())
     write_config(tmp_path / "model", config | {"max_position_embeddings": 2**17})
-    found = plan("--device-memory", "40Gi", lora={}, training={"batchSize": 1, "maxLength": 2**17})
+    found = plan("--device-memory", "48Gi", lora={}, training={"batchSize": 1, "maxLength": 2**17})
     (both,) = (each for each in found["suggestions"] if "tileLayers" in each["change"])
     assert (both["change"], both["automatic"]) == ("the remedies tileLayers and offloadActivations", True)
     assert both["hostBytes"] == 32 * 2**17 * 4096 * 2  # each layer's input, in bfloat16

@@ -82,7 +82,7 @@ class Pod(Record):
             [labels.get(names.JOB_LABEL, ""), *numbers]
         ):
             return None
-        wanted = (names.SHAPE_ANNOTATION, names.RETRIABLE_ANNOTATION)
+        wanted = (names.SHAPE_ANNOTATION, names.GROUP_COUNT_ANNOTATION, names.RETRIABLE_ANNOTATION)
         annotations = {name: value for name, value in metadata.get("annotations", {}).items() if name in wanted}
         return cls.model_validate(body | {"metadata": metadata | {"annotations": annotations}, "gone": gone})
 
