@@ -70,7 +70,7 @@ def test_with_no_remedy_left_it_says_what_was_tried_and_goes_on_once_given_room(
     for part in (
         "Out of memory at step 2 in a slice of 1 x 2,048 tokens.",
         "No remedy is left after reduceBatch.",
-        "recovery.remedies does not allow truncate.",
+        "recovery.remedies does not allow tileLayers, offloadActivations, truncate.",
         "raise deviceMemoryLimit above 300 MiB",
     ):
         assert part in job.status["message"]

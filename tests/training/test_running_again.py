@@ -98,7 +98,7 @@ def test_without_the_last_checkpoint_nothing_is_trained_again(done, gone, spec):
 
 
 def test_a_last_checkpoint_with_other_bytes_is_not_exported(done):
-    with (done.output / "checkpoints/attempt-1/checkpoint-3/model.safetensors").open("r+b") as file:
+    with (done.output / "checkpoints/attempt-1/checkpoint-3/adapter_model.safetensors").open("r+b") as file:
         file.write(bytes(64))
     assert "its last step, 3, is gone or damaged" in refused(done, export={"merge": True})
 
