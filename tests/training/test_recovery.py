@@ -157,7 +157,7 @@ def test_a_gpu_too_small_for_the_optimizer_and_for_the_export_hands_both_to_the_
         model=faulty.remote(model),
         training={"batchSize": 4, "saveSteps": 2},
         distributed=distributed | {"processesPerNode": 2},
-        recovery=LATE,
+        recovery=LATE | {"remedies": ["offload"]},
     )
 
     gathers = distributed.get("zeroStage") != 2
