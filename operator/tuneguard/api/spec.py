@@ -316,3 +316,8 @@ class Spec(PodOptions, Workload):
     def plain_env(self) -> dict[str, str]:
         """The variables whose values stand in the spec."""
         return {variable.name: variable.value or "" for variable in self.env if variable.value_from is None}
+
+
+def with_changes(spec: Spec, section: str, **changes: Any) -> Spec:
+    """A copy in which some fields of one section differ."""
+    return spec.model_copy(update={section: getattr(spec, section).model_copy(update=changes)})

@@ -1,15 +1,11 @@
 """The ranks that a job runs on. An edit of the spec or the remedy shard may change them between two attempts."""
 
 from tuneguard.api.job import FineTuneJob
-from tuneguard.api.spec import Spec
+from tuneguard.api.spec import Spec, with_changes
 from tuneguard.api.status import Attempt, Settings, Status, Topology
 from tuneguard.recovery.decision import Decision, Notice
 
 _SIZE = {"nodes", "processes_per_node"}
-
-
-def _distributed(spec: Spec, **changes: object) -> Spec:
-    return spec.model_copy(update={"distributed": spec.distributed.model_copy(update=changes)})
 
 
 def sharded_further(spec: Spec) -> Spec | None:
@@ -18,10 +14,11 @@ def sharded_further(spec: Spec) -> Spec | None:
     if spec.ranks == 1 or not spec.is_portable or spec.model.quantization == "8bit":
         return None
     if distributed.strategy == "ddp":
-        return _distributed(spec, strategy="fsdp")
+        return with_changes(spec, "distributed", strategy="fsdp")
     if spec.zero_stage == 2:
-        return _distributed(spec, zero_stage=3)
-    return _distributed(spec, sharding=None) if distributed.sharding == "hybrid" and distributed.nodes > 1 else None
+        return with_changes(spec, "distributed", zero_stage=3)
+    is_hybrid = distributed.sharding == "hybrid" and distributed.nodes > 1
+    return with_changes(spec, "distributed", sharding=None) if is_hybrid else None
 
 
 def topology_of(spec: Spec, settings: Settings | None = None) -> Topology:
@@ -55,9 +52,9 @@ def running_spec(spec: Spec, status: Status) -> Spec:
     """The spec as the last attempt runs it: on the ranks that it was launched with, and at the first batch size."""
     topology = status.attempts[-1].topology if status.attempts else None
     if topology and topology != topology_of(spec):
-        spec = _distributed(spec, **dict(topology))
+        spec = with_changes(spec, "distributed", **dict(topology))
     if status.batch_size and status.batch_size != spec.batch_size:
-        spec = spec.model_copy(update={"training": spec.training.model_copy(update={"batch_size": status.batch_size})})
+        spec = with_changes(spec, "training", batch_size=status.batch_size)
     return spec
 
 

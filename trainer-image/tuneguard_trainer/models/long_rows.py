@@ -32,9 +32,8 @@ def remedies_for(trainer: Trainer) -> list[Remedy]:
     """torch.compile would compile the changed layers for each new length."""
     if trainer.args.torch_compile:
         return []
-    offloads = (trainer.args.activation_checkpointing_kwargs or {}).get(
-        "offload"
-    ) and trainer.args.device.type == "cuda"
+    asked = trainer.args.activation_checkpointing_kwargs or {}
+    offloads = asked.get("offload") and trainer.args.device.type == "cuda"
     return [Remedy.TILE_LAYERS] * bool(_mlps(trainer.model)) + [Remedy.OFFLOAD_ACTIVATIONS] * (not offloads)
 
 

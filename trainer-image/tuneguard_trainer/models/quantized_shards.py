@@ -1,6 +1,7 @@
 """QLoRA under FSDP. The packed weights are sharded as bytes, and every rank holds all of their scales.
 
-The usual way dresses those bytes up as bfloat16. Some of them then look like a NaN, which a copy on CUDA rewrites.
+The usual way dresses those bytes up as bfloat16. Some of them then look like a NaN, which torch's CUDA code for
+copying them would rewrite.
 """
 
 from contextlib import AbstractContextManager

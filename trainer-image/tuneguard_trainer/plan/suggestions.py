@@ -9,7 +9,7 @@ import torch
 from tuneguard.api.base import BadInput
 from tuneguard.api.plan import Suggestion
 from tuneguard.api.quantity import amount, readable, rounded_up
-from tuneguard.api.spec import GPU, Distributed, Lora, Remedy, Resources, Spec
+from tuneguard.api.spec import GPU, Distributed, Lora, Remedy, Resources, Spec, with_changes
 from tuneguard.recovery.start import first_settings
 from tuneguard.recovery.topology import sharded_further
 from tuneguard_trainer.plan.estimate import Estimator
@@ -23,12 +23,8 @@ _GPU_COUNTS = (2, 4, 8, 16, 32, 64, 128)
 _LARGEST_GPU_BYTES = 288 * 10**9
 
 
-def _with(spec: Spec, section: str, **changes: Any) -> Spec:
-    return spec.model_copy(update={section: getattr(spec, section).model_copy(update=changes)})
-
-
 def _with_args(spec: Spec, **args: Any) -> Spec:
-    return _with(spec, "training", args=spec.training.args | args)
+    return with_changes(spec, "training", args=spec.training.args | args)
 
 
 def _on_gpus(spec: Spec, count: int) -> Spec:
@@ -38,7 +34,7 @@ def _on_gpus(spec: Spec, count: int) -> Spec:
     sharded = Distributed(strategy="fsdp") if spec.distributed.strategy == "ddp" else spec.distributed
     others = {name: size for name, size in spec.resources.limits.items() if name not in spec.devices}
     changes = {"distributed": sharded.model_copy(update=shape), "resources": Resources(limits=others | {GPU: each})}
-    return _with(spec.model_copy(update=changes), "training", batch_size=max(spec.batch_size, count))
+    return with_changes(spec.model_copy(update=changes), "training", batch_size=max(spec.batch_size, count))
 
 
 @dataclass(frozen=True)
@@ -85,20 +81,22 @@ class Adviser:
             for each in add("training.args.activation_checkpointing: true", recomputing, False):
                 yield each.model_copy(update={"automatic": spec.recovery.allows(Remedy.ACTIVATION_CHECKPOINTING)})
         if spec.model.attn_implementation == "eager":
-            yield from add("model.attnImplementation: sdpa", _with(spec, "model", attn_implementation="sdpa"), False)
+            yield from add(
+                "model.attnImplementation: sdpa", with_changes(spec, "model", attn_implementation="sdpa"), False
+            )
         if tracer.on_gpu and tracer.compute is torch.float32:
-            yield from add("model.dtype: bfloat16", _with(spec, "model", dtype="bfloat16"), True)
+            yield from add("model.dtype: bfloat16", with_changes(spec, "model", dtype="bfloat16"), True)
         if spec.lora is None:
             in_bfloat16 = planned_dtype(spec, tracer.on_gpu) is torch.bfloat16
             if in_bfloat16 and spec.model.master_weights and not spec.zero_stage:
-                yield from tried("model.masterWeights: false", _with(spec, "model", master_weights=False))
+                yield from tried("model.masterWeights: false", with_changes(spec, "model", master_weights=False))
             if spec.distributed.strategy == "ddp" and tracer.optimizer.startswith("adamw_torch"):
                 yield from tried("training.args.optim: adamw_8bit", _with_args(spec, optim="adamw_8bit"))
             plain, undropped = (spec.model_copy(update={"lora": each}) for each in (Lora(r=16), Lora(r=16, dropout=0)))
             # peft has no dropout for the experts of a mixture.
             yield from add("lora: {r: 16}", plain, True) or add("lora: {r: 16, dropout: 0}", undropped, True)
         if spec.lora and not spec.zero_stage and spec.model.quantization != "4bit":
-            yield from tried("model.quantization: 4bit", _with(spec, "model", quantization="4bit"))
+            yield from tried("model.quantization: 4bit", with_changes(spec, "model", quantization="4bit"))
 
     def _sharded(self) -> Iterator[Suggestion]:
         spec, tracer = self.job.spec, self.job.tracer
@@ -107,9 +105,9 @@ class Adviser:
         quantized, copied = spec.model.quantization == "8bit", spec.distributed.strategy == "ddp"
         by_remedy = sharded_further(spec) if spec.recovery.allows(Remedy.SHARD) else None
         if quantized:  # such weights cannot be sharded
-            spec = _with(spec, "model", quantization=None)
+            spec = with_changes(spec, "model", quantization=None)
         if copied:
-            spec = _with(spec, "distributed", strategy="fsdp")
+            spec = with_changes(spec, "distributed", strategy="fsdp")
             try:
                 tracer = self.tracer_for(spec)
             except BadInput:  # the model is stored quantized
@@ -124,11 +122,11 @@ class Adviser:
             return
         if not spec.distributed.offload:
             change = "distributed: {strategy: fsdp, offload: true}" if copied else "distributed.offload: true"
-            offloaded = judged(change, _with(spec, "distributed", offload=True))
+            offloaded = judged(change, with_changes(spec, "distributed", offload=True))
             is_allowed = spec.recovery.allows(Remedy.OFFLOAD) and (not copied or by_remedy is not None)
             offloaded.automatic = is_allowed and _has_host(spec, offloaded)
             yield offloaded
-        stages = [spec, _with(spec, "distributed", zero_stage=3)] if spec.zero_stage == 2 else [spec]
+        stages = [spec, with_changes(spec, "distributed", zero_stage=3)] if spec.zero_stage == 2 else [spec]
         for stage in stages:
             options = (_on_gpus(stage, count) for count in _GPU_COUNTS if count >= spec.ranks)
             yield from _first_that_fits(judged(_sharding(each), each) for each in options)

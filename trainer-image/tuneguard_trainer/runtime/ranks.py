@@ -64,9 +64,6 @@ class Ranks:
         dist.all_gather_object(values, value, group=self._control)
         return values
 
-    def wait(self) -> None:
-        self.gather(None)
-
     def on_leader(self, work: Callable[[], T]) -> T:
         """Runs `work` once, and gives every rank its result."""
         return cast(T, self.gather(work() if self.is_leader else None)[0])
