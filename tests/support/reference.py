@@ -8,6 +8,15 @@ from pathlib import Path
 import pytest
 
 LEARNING_RATE = 1e-3
+PLAIN_ARGS = {
+    "learning_rate": LEARNING_RATE,
+    "logging_steps": 1,
+    "save_strategy": "no",
+    "report_to": "none",
+    "disable_tqdm": True,
+    "use_cpu": True,
+    "bf16": False,
+}
 
 
 @dataclass
@@ -31,20 +40,13 @@ def read_result(output):
 
 
 def plain_config(scratch, batch_size, eval_rows):
-    return {
+    return PLAIN_ARGS | {
         "output_dir": scratch,
         "per_device_train_batch_size": batch_size,
         "per_device_eval_batch_size": len(eval_rows or "1"),
         "eval_strategy": "epoch" if eval_rows else "no",
-        "learning_rate": LEARNING_RATE,
         "num_train_epochs": 1,
         "train_sampling_strategy": "sequential",
-        "logging_steps": 1,
-        "save_strategy": "no",
-        "report_to": "none",
-        "disable_tqdm": True,
-        "use_cpu": True,
-        "bf16": False,
     }
 
 

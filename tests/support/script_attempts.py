@@ -18,7 +18,7 @@ import tuneguard_trainer
 from support import tiny
 from support.evidence import Story
 from support.jobs import script_spec
-from support.reference import Result
+from support.reference import PLAIN_ARGS, Result
 from tuneguard.api.records import LAUNCH_VARIABLE, Launch
 from tuneguard.api.status import Settings
 from tuneguard.guard.mailbox import Mailbox
@@ -26,19 +26,12 @@ from tuneguard.recovery import ledger
 
 # 13 rows make a step of 4 + 4, and one of 4 + 1.
 ROWS = 13
-ARGS = {
+ARGS = PLAIN_ARGS | {
     "per_device_train_batch_size": 4,
     "gradient_accumulation_steps": 2,
     "per_device_eval_batch_size": 5,
     "eval_strategy": "epoch",
     "num_train_epochs": 2,
-    "learning_rate": 1e-3,
-    "logging_steps": 1,
-    "save_strategy": "no",
-    "report_to": "none",
-    "disable_tqdm": True,
-    "use_cpu": True,
-    "bf16": False,
     "activation_checkpointing": False,
 }
 

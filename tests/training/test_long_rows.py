@@ -88,4 +88,9 @@ def test_other_architectures_get_the_same_gradient(kind):
         with Thrift(remedies).applied_to(model):
             return torch.autograd.grad(model(input_ids=ids, labels=ids).loss, list(model.parameters()))
 
+    lengths = set()
+    for module in model.modules():
+        if isinstance(module, torch.nn.Linear | transformers.Conv1D):
+            module.register_forward_pre_hook(lambda _, inputs: lengths.add(inputs[0].shape[-2]))
     torch.testing.assert_close(gradients(list(map(Remedy, BOTH))), gradients([]), rtol=1e-4, atol=1e-6)
+    assert (min(lengths) < 21) is (kind != "gpt_oss")  # whose only MLP holds the router
