@@ -269,6 +269,27 @@ def _training(board: dashboard.Dashboard) -> None:
     board.with_panel(graph("Steps", "A kill loses those since the last commit.", "none", steps))
 
 
+def _answers(board: dashboard.Dashboard) -> None:
+    rewards = {"training": _job("reward"), "evaluation": _job("eval_reward")}
+    board.with_row(dashboard.Row("Answers (GRPO)"))
+    for title, description, unit, lines in (
+        ("Reward", "The mean of the last step, and of the last evaluation.", "none", rewards),
+        (
+            "Answer length",
+            "The mean, in tokens. Answers that grow raise each step's peak, and a leak raises the floor.",
+            "short",
+            {"tokens": _job("answer_length_tokens")},
+        ),
+        (
+            "Answers cut off",
+            "The share that reached the limit on their length.",
+            "percentunit",
+            {"cut off": _job("answers_cut_off_ratio")},
+        ),
+    ):
+        board.with_panel(graph(title, description, unit, lines, width=8).no_value("Only for grpo"))
+
+
 def _speed(board: dashboard.Dashboard) -> None:
     tokens, padded, waiting = (
         f"max(rate({_of(name)}[$__rate_interval]))"
@@ -300,6 +321,6 @@ def one_job() -> Dashboard:
         .annotation(marks("Failed attempts", "red", "An attempt ended", ended).use_value_for_time(True))
         .annotation(marks("Recoveries in a step", "orange", "Recovered with no relaunch", rose))
     )
-    for section in (_summary, _memory, _training, _speed, _data, _gpu):
+    for section in (_summary, _memory, _training, _answers, _speed, _data, _gpu):
         section(board)
     return _finish(board)

@@ -64,7 +64,7 @@ def job_schema() -> Schema:
         | ({"x-kubernetes-preserve-unknown-fields": True} if kind == "object" else {})
         for option, (kind, reason) in OWNED_ARGS.items()
     } | {
-        "beta": {"type": "number", "description": "For dpo and kto: how close the model stays to its reference."},
+        "beta": {"type": "number", "description": "For dpo, kto and grpo: how close the model stays to its reference."},
         "optim": {"type": "string", "description": "The optimizer, by its name in transformers."},
     }
     rules: list[Rule | EditRule | ServerRule] = [*RULES, *ALL_EDIT_RULES]

@@ -22,7 +22,7 @@ _SECTIONS: dict[str, type[Section]] = {
     "training": Training,
     "storage": Storage,
 }
-FIXED_FIELDS = ("method", *_SECTIONS)
+FIXED_FIELDS = ("method", "rewards", *_SECTIONS)
 FREE_PATHS = (*LENGTH, *SLICES, *ROUTINE, "storage.adopt")
 """No checkpoint depends on these. Any other field of those sections is fixed, a new one too."""
 FIXED_PATHS = [
@@ -135,6 +135,7 @@ def is_tied_to_its_ranks(spec: Spec) -> bool:
 
 EDIT_RULES = [
     EditRule("spec.method", _DEPENDS, _same("method"), lambda before, after: before.method == after.method),
+    EditRule("spec.rewards", _DEPENDS, _same("rewards"), lambda before, after: before.rewards == after.rewards),
     _present_or_absent("lora", lambda spec: spec.lora),
     _present_or_absent("training.patience", lambda spec: spec.training.patience),
     *map(_fixed, FIXED_PATHS),

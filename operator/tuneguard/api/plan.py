@@ -27,14 +27,20 @@ class Parts(Record):
     activations: int = 0
     buffers: int = 0
     """Weights that are gathered from other ranks, and gradients on their way to them."""
+    cache: int | None = None
+    """In generation, the keys and values of the tokens so far."""
 
     @property
     def total(self) -> int:
-        return self.weights + self.gradients + self.optimizer + self.activations + self.buffers
+        return self.weights + self.gradients + self.optimizer + self.activations + self.buffers + (self.cache or 0)
 
 
 class SlicePeak(SliceShape):
     peak_bytes: int
+
+
+class Generating(SlicePeak):
+    cache_bytes: int
 
 
 class Room(Record):
@@ -96,11 +102,13 @@ class Plan(Record):
     trained_parameters: int
     peak_bytes: int
     """Tensors, for the data's worst slice, with the job as it is specified and its slices sized to the memory."""
-    peak_in: Literal["train", "eval", "optimizer"]
+    peak_in: Literal["train", "eval", "optimizer", "generation"]
     parts: Parts
     all_gradient_bytes: int | None = None
     """At the end of a backward pass. The peak may come while only some of them exist."""
     worst_slice: SlicePeak
+    generation: Generating | None = None
+    """For grpo: the fullest slice of generation, in which every answer is as long as it may be."""
     flat: bool = False
     """Rows are taken to lie end to end. The job tests that on the real weights, and pads them if it must."""
     token_budget: int | None = None

@@ -34,6 +34,13 @@ class Activity(StrEnum):
     DONE = "done"
 
 
+class Stage(StrEnum):
+    """A part of a step, or of an evaluation, that comes before the loss and has slices of its own."""
+
+    GENERATION = "generation"
+    SCORING = "scoring"
+
+
 class SliceShape(Record):
     rows: int = Field(ge=1, le=10**9)
     length: int = Field(ge=1, le=10**9)
@@ -42,6 +49,8 @@ class SliceShape(Record):
     """Set when rows of different lengths lie end to end."""
     recomputes: bool | None = None
     """Whether it checkpoints its activations. Absent unless the job chooses that for each slice."""
+    stage: Stage | None = None
+    """In generation, `length` counts the longest answer that is allowed."""
 
     @property
     def tokens(self) -> int:
@@ -75,6 +84,19 @@ class Card(Record):
     last_xid: Size | None = None
 
 
+class Answers(Record):
+    """What the model generated in one step."""
+
+    reward: float | None = None
+    """The mean. Absent if no reward applied to any answer."""
+    length: float = Field(ge=0, le=10**9)
+    """The mean, in tokens."""
+    cut_off: float = Field(ge=0, le=1)
+    """The share that reached the limit before they ended."""
+    first_length: float = Field(ge=0, le=10**9)
+    """The mean in the attempt's first step."""
+
+
 class Progress(Record):
     step: Steps
     total_steps: Steps
@@ -94,8 +116,10 @@ class Progress(Record):
     """For how long in this attempt the mean rank has waited for the others. Absent for a script."""
     loss: float | None = None
     zero_loss_steps: Steps = 0
-    """Steps in a row, up to `step`, whose loss was 0."""
+    """Steps in a row, up to `step`, whose loss was 0, or whose rewards favoured no answer."""
     eval_loss: float | None = None
+    answers: Answers | None = None
+    eval_reward: float | None = None
     exported_step: Steps | None = None
     max_length: Size = 0
     truncated_tokens: Size = 0

@@ -7,7 +7,7 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from types import NoneType
+from operator import ge, gt
 from typing import Any
 
 from tuneguard.api.cel import DISTRIBUTED as _D
@@ -22,6 +22,8 @@ MAX_NAME = 50
 _NAME = "^[a-z]([-a-z0-9]*[a-z0-9])?$"
 
 _NO_MODEL, _NO_DATA = "!has(self.spec.model)", "!has(self.spec.dataset)"
+_GRPO = "self.spec.method == 'grpo'"
+_NO_BETA, _BETA = "!has(self.spec.training.args.beta)", "double(self.spec.training.args.beta)"
 _OWN_ARGUMENTS = "the script's own TrainingArguments set it"
 _STRATEGIES_FOR = {None: ("ddp", "fsdp", "deepspeed"), "4bit": ("ddp", "fsdp"), "8bit": ("ddp",)}
 
@@ -109,6 +111,11 @@ def _in_bytes(field: str) -> Rule:
         f"has(self.status) || {is_a_size(field)}",
         lambda job: not (text := str(_value(job, field))).endswith("m") or len(text) > LONGEST_SLIP,
     )
+
+
+def _beta_is(job: FineTuneJob, beside_zero: Callable[[float, float], bool]) -> bool:
+    beta = job.spec.training.args.get("beta")
+    return beta is None or (isinstance(beta, int | float) and beside_zero(beta, 0))
 
 
 def _min_length_fits(job: FineTuneJob) -> bool:
@@ -203,11 +210,20 @@ RULES = [
     Rule(
         "spec.training.args.beta",
         "beta must be above 0: at 0 the loss has no gradient, and nothing is learned",
-        "!has(self.spec.training.args.beta) || double(self.spec.training.args.beta) > 0.0",
-        lambda job: (
-            isinstance(beta := job.spec.training.args.get("beta"), NoneType | int | float)
-            and (beta is None or beta > 0)
-        ),
+        f"{_GRPO} || {_NO_BETA} || {_BETA} > 0.0",
+        lambda job: job.spec.method == "grpo" or _beta_is(job, gt),
+    ),
+    Rule(
+        "spec.training.args.beta",
+        "beta must be 0 or more",
+        f"!({_GRPO}) || {_NO_BETA} || {_BETA} >= 0.0",
+        lambda job: job.spec.method != "grpo" or _beta_is(job, ge),
+    ),
+    Rule(
+        "spec.rewards",
+        "method: grpo needs rewards, and no other method takes them",
+        f"({_GRPO}) == has(self.spec.rewards)",
+        lambda job: (job.spec.method == "grpo") == (job.spec.rewards is not None),
     ),
     Rule(
         "spec.dataset.train",

@@ -13,16 +13,19 @@ from tuneguard.api.model import Model as Model
 from tuneguard.api.pod_options import KubernetesObject as KubernetesObject
 from tuneguard.api.pod_options import Name, PodOptions
 from tuneguard.api.quantity import Quantity, amount
+from tuneguard.api.rewards import Reward
 
 GPU = "nvidia.com/gpu"
 DEFAULT_MAX_LENGTH = 2048
 DEFAULT_ROWS_PER_RANK = 8
+GRPO_DEFAULTS = {"num_generations": 8, "max_completion_length": 512}
+"""TRL's."""
 PORTABLE_OPTIMIZERS = ("adamw_torch_fused", "adamw_torch")
 # Only a new job is held to these, by the schema and by `rules`. One that is stored without them must still open.
 ENV_NAME, ENV_VALUE = r"^[^=\x00]*$", r"^[^\x00]*$"
 
 Length = Annotated[int, Field(ge=2, le=100_000_000)]
-Method = Literal["sft", "dpo", "kto", "reward", "seq2seq", "classification", "script"]
+Method = Literal["sft", "dpo", "kto", "grpo", "reward", "seq2seq", "classification", "script"]
 
 
 class Remedy(StrEnum):
@@ -58,15 +61,16 @@ OptionalRemedy = Literal[
 
 class Training(Section):
     batch_size: Count | None = None
-    """Rows in one optimizer step, over all ranks. No remedy changes it, and it need not divide by the ranks. Default: 8
-    for each rank of the first attempt."""
+    """Rows in one optimizer step, over all ranks; for grpo, prompts. No remedy changes it, and it need not divide by
+    the ranks. Default: 8 for each rank of the first attempt."""
     micro_batch_size: Count | None = None
     """The most rows in one slice, which is a micro-batch of a step. Default: no limit but tokenBudget."""
     token_budget: Count | None = None
     """The most tokens in one slice, padding included. A longer row runs alone. Default: as many as fit in
     memory, which `tuneguard plan` shows."""
     max_length: Length | None = None
-    """The most tokens in one row. Default: 2048, or the model's context if that is shorter."""
+    """The most tokens in one row; for grpo, in a prompt with its answer. Default: 2048, for grpo with
+    args.max_completion_length on top, or the model's context if that is shorter."""
     epochs: float = Field(default=1, gt=0)
     """Passes over the data."""
     max_steps: Count | None = None
@@ -78,7 +82,8 @@ class Training(Section):
     keep_checkpoints: Count = 2
     """How many checkpoints to keep."""
     keep_best: bool | None = None
-    """Export the step with the lowest evaluation loss, or the best args.metric_for_best_model, in place of the last."""
+    """Export the step with the lowest evaluation loss (for grpo, the highest reward), or the best
+    args.metric_for_best_model, in place of the last."""
     patience: Count | None = None
     """Stop early, after this many evaluations in a row that are no better than the best one."""
     args: dict[str, Any] = {}
@@ -188,9 +193,12 @@ class Workload(Section):
     that is added here must be left out unless it is set."""
 
     method: Method = "sft"
-    """What the model learns from: examples (sft), pairs (dpo), good and bad answers (kto), inputs and outputs
-    (seq2seq), or classes (classification). reward trains a reward model on pairs. With script, your own code does the
-    training."""
+    """What the model learns from: examples (sft), pairs (dpo), good and bad answers (kto), rewards for its own
+    answers (grpo), inputs and outputs (seq2seq), or classes (classification). reward trains a reward model on pairs.
+    With script, your own code does the training."""
+    rewards: list[Text] | None = Field(default=None, min_length=1, max_length=32)
+    """For method: grpo, what scores the answers: Python functions, as FILE.py:NAME or MODULE:NAME, and reward models,
+    by folder or Hub id. Paths start where other relative paths do."""
     script: Text | None = None
     """For method: script, the Python file that each rank runs. Its path starts where other relative paths do."""
     command: list[str] | None = Field(default=None, min_length=1, max_length=256)
@@ -278,10 +286,41 @@ class Spec(PodOptions, Workload):
     def batch_size(self) -> int:
         return self.training.batch_size or DEFAULT_ROWS_PER_RANK * self.ranks
 
+    def _grpo_count(self, option: str) -> int:
+        """The trainer refuses a value that is no count."""
+        given = self.training.args.get(option)
+        return given if isinstance(given, int) and 0 < given <= 10**8 else GRPO_DEFAULTS[option]
+
+    @property
+    def group_size(self) -> int:
+        """How many rows a step trains on for each row of the data."""
+        return self._grpo_count("num_generations") if self.method == "grpo" else 1
+
+    @property
+    def longest_answer(self) -> int:
+        """The most tokens that the model itself adds to a row."""
+        return self._grpo_count("max_completion_length") if self.method == "grpo" else 0
+
+    @property
+    def max_length(self) -> int:
+        return self.training.max_length or DEFAULT_MAX_LENGTH + self.longest_answer
+
+    @property
+    def named_rewards(self) -> list[Reward]:
+        return list(map(Reward.named, self.rewards or ()))
+
+    @property
+    def rows_per_step(self) -> int:
+        return self.batch_size * self.group_size
+
     @property
     def rows_per_rank(self) -> int:
         """Of a step, rounded up."""
-        return -(-self.batch_size // self.ranks)
+        return -(-self.rows_per_step // self.ranks)
+
+    @property
+    def shards_weights(self) -> bool:
+        return self.distributed.strategy == "fsdp" or self.zero_stage == 3
 
     @property
     def zero_stage(self) -> Literal[2, 3] | None:

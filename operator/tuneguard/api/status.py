@@ -70,6 +70,10 @@ class Settings(Record):
     finds, unless the spec sets it."""
     eval_token_budget: int | None = None
     """A lower budget for evaluation, once that has run out of memory."""
+    generation_budget: int | None = None
+    """For grpo: the most tokens that are generated on at once, prompts included, once that has run out of memory."""
+    scoring_budget: int | None = None
+    """For grpo: the most tokens that are scored at once, once that has run out of memory."""
     max_length: Limit = 0
     """The most tokens in one row."""
     expandable_segments: bool = False
@@ -199,8 +203,8 @@ ConditionType = Literal[
 class Condition(Record):
     type: ConditionType
     """Blocked: the pods cannot start, or the job waits for a service. ResultChanged: a remedy changed what the model
-    learns. LossAtZero: the loss has stayed at 0, so the model learns nothing. MemoryDrift: memory is leaking.
-    EditPending: an edit of the spec waits for the next pods."""
+    learns. LossAtZero: the loss has stayed at 0, or no reward has favoured an answer, so the model learns nothing.
+    MemoryDrift: memory is leaking. EditPending: an edit of the spec waits for the next pods."""
     status: Literal["True", "False"]
     """Whether the condition holds."""
     reason: str
@@ -321,6 +325,10 @@ class Status(Record):
     """The loss of the last finished step."""
     eval_loss: float | None = None
     """The loss for each trained token in the last evaluation."""
+    reward: float | None = None
+    """For grpo: the mean reward in the last finished step."""
+    eval_reward: float | None = None
+    """For grpo: the mean reward in the last evaluation."""
     exported_step: int | None = None
     """The step whose weights are in model/: the best one with training.keepBest, else the last."""
     tokens: int = 0

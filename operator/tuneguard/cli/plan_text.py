@@ -13,6 +13,7 @@ _MOMENTS = {
     "train": "in a slice of {}",
     "eval": "in an evaluation slice of {}",
     "optimizer": "in the optimizer's update",
+    "generation": "in a generation slice of {}",
 }
 
 
@@ -39,11 +40,14 @@ def _show_figures(console: Console, found: Plan) -> None:
     moment = _MOMENTS[found.peak_in].format(found.worst_slice)
     say(console, f"\nPeak on each device: {readable(found.peak_bytes)}, {moment}", "bold")
     for name, size in found.parts:
-        if size or name != "buffers":
-            remark = _of_all_gradients(found) if name == "gradients" else ""
+        if size or name not in ("buffers", "cache"):
+            remark = _of_all_gradients(found) if name == "gradients" and found.peak_in != "generation" else ""
             say(console, f"  {name:<12} {readable(size):>11}  {size / found.peak_bytes:4.0%}{remark}")
     if found.offload_bytes:
         say(console, f"  Each rank also keeps {readable(found.offload_bytes)} in host memory.")
+    if piece := found.generation:
+        cache = f"{readable(piece.cache_bytes)} is the key-value cache"
+        say(console, f"\nGeneration: up to {readable(piece.peak_bytes)}, in a slice of {piece}. Of that, {cache}.")
     say(console, "\nPeak by length, in slices of one row", "bold")
     for piece in found.by_length:
         over = "  too much" if found.room and piece.peak_bytes > found.room.usable_bytes else ""

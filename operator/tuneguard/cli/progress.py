@@ -22,6 +22,9 @@ LINE_SECONDS, RECENT_STEPS = 10, 50
 _SHOWN = {
     "loss": "loss {:.4f}",
     "learning_rate": "lr {:.2e}",
+    "reward": "reward {:.3f}",
+    "completions/mean_length": "answers of {:,.0f} tokens",
+    "completions/clipped_ratio": "{:.0%} cut off",
     "rewards/accuracies": "reward accuracy {:.0%}",
     "rewards/margins": "margin {:.3f}",
     "accuracy": "accuracy {:.0%}",

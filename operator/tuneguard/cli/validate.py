@@ -39,7 +39,7 @@ def validate(
     _show_figures(console, "dataset.mix" if dataset.mix else "dataset.train", found)
     if found.eval:
         _show_figures(console, "dataset.eval" if dataset.eval else "dataset.evalFraction", found.eval)
-    _show_example(console, found)
+    _show_example(console, found, bool(job.spec.rewards))
     count = len(found.warnings or ())
     see = f" See the {count} warning{'s' * (count > 1)} above." if count else ""
     say(console, f"\nThe job is valid.{see}", "green")
@@ -69,8 +69,8 @@ def _show_figures(console: Console, field: str, found: "Survey") -> None:
             say(console, f"  {name:<10} {fact}")
 
 
-def _show_example(console: Console, found: "Survey") -> None:
-    say(console, "\nThe first row, with the trained tokens in [[ ]]:", "bold")
+def _show_example(console: Console, found: "Survey", is_prompt: bool) -> None:
+    say(console, "\nThe first prompt:" if is_prompt else "\nThe first row, with the trained tokens in [[ ]]:", "bold")
     for name, stretches in found.example.sequences.items():
         text = Text(f"{name}: " if len(found.example.sequences) > 1 else "")
         for stretch in stretches:
@@ -78,7 +78,7 @@ def _show_example(console: Console, found: "Survey") -> None:
             text.append(f"[[{shown}]]" if stretch.trained else shown, "green" if stretch.trained else "dim")
         console.print(text, soft_wrap=True)
     if found.example.label is not None:
-        say(console, f"label: {_shown(found.example.label, console)}")
+        say(console, f"{'for the rewards' if is_prompt else 'label'}: {_shown(found.example.label, console)}")
 
 
 def _shown(text: str, console: Console) -> str:

@@ -28,6 +28,10 @@ def _card(figure: str) -> Callable[[Guard, Heartbeat], Value]:
     return lambda _, heartbeat: getattr(heartbeat.card, figure, None)
 
 
+def _answers(figure: str) -> Callable[[Progress], Value]:
+    return lambda progress: getattr(progress.answers, figure, None)
+
+
 _OF_RANK: dict[str, tuple[str, Callable[[Guard, Heartbeat], Value]]] = {
     "memory_allocated_bytes": ("Memory that the rank has in use.", _memory("allocated")),
     "memory_reserved_bytes": ("Memory that the rank's allocator holds, in use or not.", _memory("reserved")),
@@ -84,6 +88,13 @@ _OF_JOB: dict[str, tuple[str, Callable[[Progress], Value]]] = {
     "committed_step": ("The step of the newest committed checkpoint.", lambda progress: progress.committed_step),
     "loss": ("The loss of the last finished step.", lambda progress: progress.loss),
     "eval_loss": ("The loss of the last evaluation.", lambda progress: progress.eval_loss),
+    "reward": ("The mean reward in the last finished step.", _answers("reward")),
+    "eval_reward": ("The mean reward in the last evaluation.", lambda progress: progress.eval_reward),
+    "answer_length_tokens": ("The mean length of the answers in the last finished step.", _answers("length")),
+    "answers_cut_off_ratio": (
+        "The share of those answers that reached the limit on their length.",
+        _answers("cut_off"),
+    ),
     "tokens_total": ("Tokens trained on so far, over all ranks.", lambda progress: progress.tokens),
     "padded_tokens_total": ("The same, with padding and fillers.", lambda progress: progress.padded_tokens),
     "waiting_seconds_total": (

@@ -33,6 +33,7 @@ def with_local_config_maps(spec: Spec, objects: list[dict[str, Any]], folder: Pa
     spec.model.chat_template = spec.model.chat_template and local(spec.model.chat_template)
     spec.dataset.eval = spec.dataset.eval and local(spec.dataset.eval)
     spec.script = spec.script and local(spec.script)
+    spec.rewards = [str(each._replace(location=local(each.location))) for each in spec.named_rewards] or None
     return spec
 
 

@@ -103,6 +103,11 @@ class Inputs:
             "model.chatTemplate": [*self._existing(template), *self._of_model(template)],
             **{field: self._of_data(each.train) for field, each in spec.dataset.ingredients.items()},
             "dataset.eval": self._of_data(spec.dataset.eval),
+            "rewards": [
+                path
+                for it in spec.named_rewards
+                for path in (*self._existing(it.location), *self._of_model(it.location))
+            ],
             "script": self._existing(spec.script or ""),
             # The program itself, if its path is absolute, is an interpreter that may be upgraded.
             "command": self._existing(*(word for word in spec.command or [] if not word.startswith("/"))),

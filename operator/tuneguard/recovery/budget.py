@@ -29,6 +29,8 @@ def _reduced_in_vain(case: Case) -> bool:
 def _proven_share(case: Case, failed: SliceShape) -> float:
     """What has fitted. The tokens of shorter rows count for less, since attention may grow with the square."""
     fitted = case.verdict.heartbeat.largest_slice if case.verdict.heartbeat else None
+    if failed.stage:  # which is not what `largest_slice` is of
+        return HALF
     return fitted.tokens * min(fitted.length / failed.length, 1) / failed.tokens if fitted else 0
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from tuneguard.api.records import Activity, HostRoom, ScriptFacts, SliceShape, Verdict
+from tuneguard.api.records import Activity, HostRoom, ScriptFacts, SliceShape, Stage, Verdict
 from tuneguard.api.spec import Spec
 from tuneguard.api.status import GPU_OOM, OUT_OF_MEMORY, Attempt, Cause, Settings
 
@@ -49,6 +49,10 @@ class Case:
     @property
     def slice(self) -> SliceShape | None:
         return self.verdict.heartbeat.slice if self.verdict.heartbeat else None
+
+    @property
+    def stage(self) -> Stage | None:
+        return self.slice.stage if self.slice else None
 
     @property
     def on_device(self) -> bool:

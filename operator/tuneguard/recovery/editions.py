@@ -21,6 +21,7 @@ def _digest_of(spec: Spec, *paths: str) -> str:
 def edition_of(spec: Spec) -> Edition:
     training = spec.training
     fixed: list[object] = [spec.method, _digest_of(spec, *edits.FIXED_PATHS), training.patience is None]
+    fixed += spec.rewards or []
     fixed += [spec.dataset.eval] * edits.follows_evaluations(spec)
     fixed += [spec.distributed.to_dict(), spec.ranks] * edits.is_tied_to_its_ranks(spec)
     return Edition(

@@ -13,7 +13,18 @@ from tuneguard.recovery.start import chooses_recomputation, first_settings
 RECENT_ATTEMPTS, REMEDIED_ATTEMPTS, EARLIER_RECOVERIES = 10, 20, 32
 MAX_RECOVERY_BYTES, MAX_WARNING_BYTES = 400, 600
 ZERO_LOSS_STEPS = 10
-_SLICE_LIMITS = ("token_budget", "eval_token_budget", "micro_batch_size", "eval_micro_batch_size")
+_SLICE_LIMITS = (
+    *("token_budget", "eval_token_budget", "generation_budget", "scoring_budget"),
+    *("micro_batch_size", "eval_micro_batch_size"),
+)
+_NO_LOSS = (
+    "The loss has been 0 since step {:,}, so the model learns nothing. "
+    "Look for rows with no token to train on, or for an overflow."
+)
+_NOTHING_FAVOURED = (
+    "Since step {:,}, no answer that is trained on has scored better or worse than its group, so the model learns "
+    "nothing from the rewards. Look for a reward that never varies, or for answers that are all cut off."
+)
 
 
 def add_attempt(status: Status, settings: Settings, not_before: datetime | None = None) -> None:
@@ -52,6 +63,10 @@ def record_progress(spec: Spec, status: Status, progress: Progress) -> None:
         status.loss = round(progress.loss, 4)
     if progress.eval_loss is not None:
         status.eval_loss = round(progress.eval_loss, 4)
+    if progress.answers and progress.answers.reward is not None:
+        status.reward = round(progress.answers.reward, 4)
+    if progress.eval_reward is not None:
+        status.eval_reward = round(progress.eval_reward, 4)
     if spec.training.max_length is None and 2 <= progress.max_length < attempt.settings.max_length:
         # The model's context is shorter than the default, which only the trainer can know. Nothing was changed by that.
         for each in status.attempts:
@@ -126,13 +141,11 @@ def record_zero_loss(status: Status, progress: Progress, now: datetime) -> str |
     """Returns the warning when it is new."""
     warned = status.condition("LossAtZero")
     if progress.zero_loss_steps >= min(ZERO_LOSS_STEPS, max(progress.total_steps, 1)) and not warned:
-        warning = (
-            f"The loss has been 0 since step {progress.step - progress.zero_loss_steps + 1:,}, so the model learns "
-            "nothing. Look for rows with no token to train on, or for an overflow."
-        )
+        since = progress.step - progress.zero_loss_steps + 1
+        warning = (_NOTHING_FAVOURED if progress.answers else _NO_LOSS).format(since)
         set_condition(status, "LossAtZero", True, "LossAtZero", warning, now)
         return warning
-    if warned and progress.loss and not progress.zero_loss_steps:
+    if warned and (progress.loss or progress.answers) and not progress.zero_loss_steps:
         set_condition(status, "LossAtZero", False, "Learning", "", now)
     return None
 
@@ -171,6 +184,8 @@ def _truncation_notice(status: Status) -> str | None:
     if current.settings.max_length >= asked:
         return None
     notice = f"To fit in memory, rows are cut to {current.settings.max_length:,} tokens instead of {asked:,}"
+    if status.reward is not None:
+        return f"{notice}. That counts a prompt with its answer, so the longest answer may be shorter."
     if current.resumed_from_step is None:
         return f"{notice}."
     return f"{notice}: each pass over the data loses {status.truncated_tokens:,} tokens."

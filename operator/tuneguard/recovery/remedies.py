@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tuneguard.api.offload import offloaded
 from tuneguard.api.quantity import amount, readable
-from tuneguard.api.records import Activity, SliceShape
+from tuneguard.api.records import Activity, SliceShape, Stage
 from tuneguard.api.spec import Remedy, Spec
 from tuneguard.api.status import GPU_OOM, OUT_OF_MEMORY, Cause, Settings
 from tuneguard.recovery.budget import share_to_keep
@@ -49,6 +49,8 @@ def _expandable_segments(case: Case) -> Treatment | None:
 
 
 def _reduce_batch(case: Case) -> Treatment | None:
+    if case.slice and case.stage:
+        return _reduce_stage(case, case.slice)
     if case.slice is None or case.slice.rows == 1:
         return None
     if case.spec.is_script:
@@ -65,6 +67,18 @@ def _reduce_batch(case: Case) -> Treatment | None:
     above = budget if case.slice.recomputes is False else case.settings.recompute_above
     phrase = f"with at most {budget:,} tokens a slice"
     return _changed(case, Remedy.REDUCE_BATCH, phrase, token_budget=budget, recompute_above=above)
+
+
+def _reduce_stage(case: Case, failed: SliceShape) -> Treatment | None:
+    """Once generation has a budget, it also leaves the weights sharded. That can make room for a single row."""
+    generating = failed.stage is Stage.GENERATION
+    field = "generation_budget" if generating else "scoring_budget"
+    current = getattr(case.settings, field)
+    if current == 1 or (failed.rows == 1 and not (generating and current is None and case.spec.shards_weights)):
+        return None
+    budget = max(int(min(failed.tokens, current or failed.tokens) * share_to_keep(case, failed)), 1)
+    phrase = f"with at most {budget:,} tokens a {failed.stage} slice"
+    return _changed(case, Remedy.REDUCE_BATCH, phrase, **{field: budget})
 
 
 def _reduce_rows(case: Case, failed: SliceShape) -> Treatment | None:
@@ -129,7 +143,8 @@ def _truncate(case: Case) -> Treatment | None:
         return None
     # Shorter rows must not join into a slice as large as the one that has just failed.
     budget = min(case.settings.token_budget, case.slice.rows * length)
-    phrase = f"with rows cut to {length:,} tokens, which changes the result"
+    rows = "each prompt with its answer" if case.spec.longest_answer else "rows"
+    phrase = f"with {rows} cut to {length:,} tokens, which changes the result"
     return _changed(case, Remedy.TRUNCATE, phrase, max_length=length, token_budget=budget)
 
 
@@ -252,6 +267,7 @@ _BY_ACTIVITY = {
     Activity.OPTIMIZER: _LESS_STATE,
     Activity.SAVE: [Remedy.GATHER_ON_CPU, *_LESS_STATE],
 }
+_FOR_THE_LOSS = (Remedy.ACTIVATION_CHECKPOINTING, Remedy.TILE_LAYERS, Remedy.OFFLOAD_ACTIVATIONS)
 _BESIDE_A_GPU = [Remedy.FEWER_LOADER_WORKERS, Remedy.RAISE_MEMORY]
 _BY_OTHER_CAUSE: dict[Cause | None, list[Remedy]] = {
     Cause.SHM_EXHAUSTED: [Remedy.LARGER_SHM, *_BESIDE_A_GPU],
@@ -267,7 +283,8 @@ def _order(case: Case) -> list[Remedy]:
     if not case.on_device:
         return _BESIDE_A_GPU
     first = [Remedy.EXPANDABLE_SEGMENTS] if case.verdict.cause is Cause.GPU_OOM_FRAGMENTATION else []
-    return first + _BY_ACTIVITY.get(case.activity, [])
+    usual = _BY_ACTIVITY.get(case.activity, [])
+    return first + [each for each in usual if not (case.stage and each in _FOR_THE_LOSS)]
 
 
 def treatments(case: Case) -> list[Treatment]:

@@ -8,6 +8,7 @@ from tuneguard.recovery.case import Case
 from tuneguard.recovery.diagnosis import one_line
 from tuneguard.recovery.remedies import HEADROOM, could_offload, memory_limit, treatments
 
+NOTABLE_GROWTH = 1.5
 _HEADLINES = {
     Cause.GPU_OOM_FOREIGN: "Other processes filled the GPU",
     Cause.HARDWARE: "The GPU failed",
@@ -71,13 +72,21 @@ def what_happened(case: Case) -> str:
         return full_stop(f"{'Hung' if verdict.hung else _HEADLINES[verdict.cause]}{where}: {verdict.detail}")
 
     kind = "GPU memory" if verdict.cause in GPU_OOM else "memory" if case.on_device else "host memory"
-    sentence = f"Out of {kind}{where}" + (f" in a slice of {case.slice}" if case.slice else "")
+    piece = f"{case.stage} slice" if case.stage else "slice"
+    sentence = f"Out of {kind}{where}" + (f" in a {piece} of {case.slice}" if case.slice else "")
     limit = memory_limit(case.spec, case.settings)
     if verdict.killed:
         sentence += f": killed at the limit of {readable(limit)}" if limit else ": killed by the kernel"
     elif verdict.cause is Cause.GPU_OOM_FRAGMENTATION and verdict.figures and verdict.figures.unallocated:
         sentence += f", with {readable(verdict.figures.unallocated)} reserved but too fragmented to use"
-    return f"{sentence}."
+    return f"{sentence}.{_growth(heartbeat)}"
+
+
+def _growth(heartbeat: Heartbeat | None) -> str:
+    answers = heartbeat.progress.answers if heartbeat and heartbeat.progress else None
+    if answers is None or answers.length < NOTABLE_GROWTH * answers.first_length:
+        return ""
+    return f" The answers have grown from a mean of {answers.first_length:,.0f} tokens to {answers.length:,.0f}."
 
 
 def resuming(step: int, phrase: str, may_be_later: bool = False) -> str:
@@ -135,7 +144,7 @@ def no_remedy_left(case: Case) -> str:
     if case.slice and case.script and case.script.uncut_because:
         parts.append(f"reduceBatch does not apply, because {one_line(case.script.uncut_because, 300)}.")
     heartbeat = case.verdict.heartbeat
-    if case.on_device and case.slice and heartbeat and heartbeat.largest_slice:
+    if case.on_device and case.slice and not case.stage and heartbeat and heartbeat.largest_slice:
         parts.append(f"The largest slice that fitted was {heartbeat.largest_slice}.")
     return " ".join([*parts, f"To make it fit, {'; or '.join(_ways_to_fit(case))}."])
 
@@ -156,12 +165,13 @@ def _ways_to_fit(case: Case) -> list[str]:
         ways.append(f"keep evaluation rows under {case.slice.length:,} tokens")
     elif case.slice and 2 < case.slice.length <= case.min_length:
         ways.append(f"set recovery.minLength below {case.slice.length:,}")
+    if spec.longest_answer:
+        ways.append("lower training.args.max_completion_length")
     if spec.lora is None:
         ways.append("train a LoRA adapter")
     if spec.model.dtype == "float32":
         ways.append("use model.dtype: bfloat16")
-    sharded = spec.distributed.strategy == "fsdp" or spec.zero_stage == 3
-    ways.append("shard the model over more ranks" + ("" if sharded else " with fsdp or ZeRO-3"))
+    ways.append("shard the model over more ranks" + ("" if spec.shards_weights else " with fsdp or ZeRO-3"))
     return ways
 
 

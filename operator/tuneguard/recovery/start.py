@@ -2,7 +2,7 @@
 
 from tuneguard.api.allocator import chooses_segments, has_expandable_segments
 from tuneguard.api.padding import GPU_PADDING, padded_length
-from tuneguard.api.spec import DEFAULT_MAX_LENGTH, Remedy, Spec
+from tuneguard.api.spec import Remedy, Spec
 from tuneguard.api.status import Settings
 
 _CHECKPOINTING = ("activation_checkpointing", "gradient_checkpointing")
@@ -13,14 +13,13 @@ def first_settings(spec: Spec) -> Settings:
     offload = spec.distributed.offload or None
     if spec.is_script:
         return Settings(expandable_segments=has_expandable_segments(spec.plain_env), offload=offload)
-    rows = min(spec.training.micro_batch_size or spec.batch_size, spec.batch_size)
-    length = spec.training.max_length or DEFAULT_MAX_LENGTH
+    rows = min(spec.training.micro_batch_size or spec.rows_per_step, spec.rows_per_step)
     asked = (value for name in _CHECKPOINTING if (value := spec.training.args.get(name)) is not None)
     return Settings(
         micro_batch_size=rows,
         token_budget=most_tokens(spec, rows),
         offload=offload,
-        max_length=length,
+        max_length=spec.max_length,
         expandable_segments=has_expandable_segments(spec.plain_env) or expands_by_default(spec),
         activation_checkpointing=bool(next(asked, True)),
     )
@@ -28,7 +27,7 @@ def first_settings(spec: Spec) -> Settings:
 
 def most_tokens(spec: Spec, rows: int) -> int:
     """The highest token budget that the spec allows, for slices of at most so many rows."""
-    length = padded_length(spec.training.max_length or DEFAULT_MAX_LENGTH, GPU_PADDING if spec.gpu_request else 1)
+    length = padded_length(spec.max_length, GPU_PADDING if spec.gpu_request else 1)
     return spec.training.token_budget or rows * length
 
 

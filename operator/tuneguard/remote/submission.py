@@ -127,6 +127,7 @@ def _require_portable_paths(job: FineTuneJob, folder: Path) -> None:
     locations = {field: each.train for field, each in spec.dataset.ingredients.items()}
     locations |= {"dataset.eval": spec.dataset.eval or "", "script": spec.script or ""}
     locations |= {"model.name": spec.model.name, "model.chatTemplate": spec.model.chat_template or ""}
+    locations |= {f"rewards[{index}]": each.location for index, each in enumerate(spec.named_rewards)}
     mounts = [VOLUME, MODEL_CACHE, *(Path(str(each.get("mountPath"))) for each in spec.volume_mounts)]
     for field, location in locations.items():
         path = Path(location)

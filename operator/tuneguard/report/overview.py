@@ -20,6 +20,8 @@ class Overview:
     settings: list[str]
     """Those that differ among the runs that have recorded theirs."""
     chart: Chart | None
+    by_reward: bool
+    """All runs have rewards, which say more than their losses."""
 
 
 def overview_of(runs: list[Run]) -> Overview:
@@ -29,4 +31,5 @@ def overview_of(runs: list[Run]) -> Overview:
     known = [run.settings for run in runs if run.settings]
     names = dict.fromkeys(name for each in known for name in each)
     differing = [name for name in names if len({each.get(name) for each in known}) > 1]
-    return Overview(named, styles, differing, losses_chart(named, styles))
+    by_reward = all(run.metrics for run in runs)
+    return Overview(named, styles, differing, losses_chart(named, styles, by_reward), by_reward)

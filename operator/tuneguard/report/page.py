@@ -16,7 +16,7 @@ from tuneguard.report.memory_charts import memory_charts
 from tuneguard.report.overview import overview_of
 from tuneguard.report.run import Run
 from tuneguard.report.speed_chart import speed_chart
-from tuneguard.report.training_charts import length_chart, loss_chart
+from tuneguard.report.training_charts import answer_charts, length_chart, loss_chart
 
 MAX_TEXT = 2000
 
@@ -43,6 +43,7 @@ def render(run: Run, other: Run | None = None, *more: Run) -> str:
         "story": story,
         "memory_charts": memory_charts,
         "loss_chart": loss_chart,
+        "answer_charts": answer_charts,
         "speed_chart": speed_chart,
         "length_chart": length_chart,
     }

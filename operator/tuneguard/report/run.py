@@ -16,6 +16,7 @@ from tuneguard.api.timeline import StepSample
 from tuneguard.redaction import Redactor
 from tuneguard.report.trace import Point, Trace, read_trace
 from tuneguard.storage.facts import Facts, Lengths, public_settings, redactor_for
+from tuneguard.storage.metrics import Figures, figures_in
 from tuneguard.storage.output import OutputFolder
 
 T = TypeVar("T")
@@ -45,6 +46,8 @@ class Run:
     facts: dict[int, Facts] = field(default_factory=dict)
     traces: dict[int, Trace] = field(default_factory=dict)
     history: list[Logged] = field(default_factory=list)
+    metrics: list[Figures] = field(default_factory=list)
+    """Of each step and evaluation, for a job that generates answers."""
     settings: dict[str, str] = field(default_factory=dict)
     damaged: list[str] = field(default_factory=list)
     """The files that could not be read."""
@@ -155,6 +158,8 @@ def _fill(run: Run, output: OutputFolder) -> None:
     run.history = next((each.log_history for each in histories if each), [])
     run.name = run.newest(lambda facts: facts.name) or (job.metadata.name if job else run.name)
     run.settings = run.newest(lambda facts: facts.settings) or (public_settings(job.spec, redactor) if job else {})
+    if run.settings.get("method") == "grpo":
+        run.metrics = read(output.metrics, lambda lines: list(filter(None, map(figures_in, lines.splitlines())))) or []
     if run.status:
         _redact(run.status, redactor)
 

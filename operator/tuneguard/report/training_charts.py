@@ -1,4 +1,4 @@
-"""The loss, and the lengths of the rows."""
+"""The loss, the rewards and answers of GRPO, and the lengths of the rows."""
 
 import math
 from statistics import fmean
@@ -13,6 +13,11 @@ MAX_POINTS, MAX_DOTS = 300, 60
 LEAST_BAR = 0.02
 # No float32 is larger, and sums of these stay finite.
 _LARGEST_LOSS = 1e39
+_OF_ANSWERS = (
+    ("Reward", "reward", 1),
+    ("Answer length, in tokens", "completions/mean_length", 1),
+    ("Answers cut off, in percent", "completions/clipped_ratio", 100),
+)
 
 
 def _kept_losses(run: Run) -> dict[int, float]:
@@ -49,33 +54,50 @@ def _losses(run: Run) -> tuple[dict[int, float], dict[int, float]]:
     return losses, evaluated
 
 
-def losses_chart(runs: dict[str, Run], styles: dict[str, str]) -> Chart | None:
+def _metric(run: Run, name: str, scale: int = 1) -> tuple[dict[int, float], dict[int, float]]:
+    """By step: in training, and in evaluations."""
+
+    def by_step(key: str) -> dict[int, float]:
+        return {int(each["step"]): scale * each[key] for each in run.metrics if key in each}
+
+    return by_step(name), by_step(f"eval_{name}")
+
+
+def losses_chart(runs: dict[str, Run], styles: dict[str, str], by_reward: bool = False) -> Chart | None:
     """Of several runs, by their letters."""
-    found = {letter: [*map(_finite, _losses(run))] for letter, run in runs.items()}
+    title, name = ("Rewards", "reward") if by_reward else ("Losses", "loss")
+    found = {letter: [*map(_finite, _metric(run, name) if by_reward else _losses(run))] for letter, run in runs.items()}
     drawn = {it: (_means(_groups(a, MAX_POINTS)), _means(_groups(b, MAX_DOTS))) for it, (a, b) in found.items()}
     if not (points := [point for training, evaluations in drawn.values() for point in training + evaluations]):
         return None
     values = [loss for _, loss in points]
-    chart = Chart("Losses", count_axis(max(step for step, _ in points), "step"), number_axis(min(values), max(values)))
+    chart = Chart(title, count_axis(max(step for step, _ in points), "step"), number_axis(min(values), max(values)))
     for letter, (training, evaluations) in drawn.items():
         chart.line(styles[letter], [training], letter)
         chart.dots(styles[letter], evaluations)
-    chart.caption = "A line is the loss in training, and a dot is an evaluation."
+    chart.caption = f"A line is the {name} in training, and a dot is an evaluation."
     if absent := [letter for letter, (training, evaluations) in drawn.items() if not training + evaluations]:
-        chart.caption += f" No finite loss is on record for {', '.join(absent)}."
+        chart.caption += f" No finite {name} is on record for {', '.join(absent)}."
     return chart
 
 
 def loss_chart(run: Run) -> Chart | None:
-    losses, evaluated = _losses(run)
-    training, evaluations = _finite(losses), _means(_groups(_finite(evaluated), MAX_DOTS))
+    return _course("Loss", *_losses(run))
+
+
+def answer_charts(run: Run) -> list[Chart]:
+    return list(filter(None, (_course(title, *_metric(run, name, scale)) for title, name, scale in _OF_ANSWERS)))
+
+
+def _course(title: str, trained: dict[int, float], evaluated: dict[int, float]) -> Chart | None:
+    training, evaluations = _finite(trained), _means(_groups(_finite(evaluated), MAX_DOTS))
     if not (points := training + evaluations):
         return None
-    values = [loss for _, loss in points]
-    chart = Chart("Loss", count_axis(max(step for step, _ in points), "step"), number_axis(min(values), max(values)))
+    values = [value for _, value in points]
+    chart = Chart(title, count_axis(max(step for step, _ in points), "step"), number_axis(min(values), max(values)))
     groups = _groups(training, MAX_POINTS)
     if len(groups) < len(training):
-        highs, lows = ([(each[-1][0], pick(loss for _, loss in each)) for each in groups] for pick in (max, min))
+        highs, lows = ([(each[-1][0], pick(value for _, value in each)) for each in groups] for pick in (max, min))
         chart.areas("peak", [highs + lows[::-1]])
         chart.caption = f"The line is the mean of {len(groups[0]):,} readings at a time, and the band is their range. "
     chart.line("peak", [_means(groups)], "training")
@@ -85,7 +107,7 @@ def loss_chart(run: Run) -> Chart | None:
     if training:
         (first, high), (last, low) = training[0], training[-1]
         chart.caption += f"From {high:.4g} at step {first:,} to {low:.4g} at step {last:,}. " if last > first else ""
-    if broken := len(losses) + len(evaluated) - len(training) - len(_finite(evaluated)):
+    if broken := len(trained) + len(evaluated) - len(training) - len(_finite(evaluated)):
         chart.caption += f"Not finite, and not drawn: {counted(broken, 'reading')}."
     return chart
 
@@ -112,6 +134,7 @@ def length_chart(run: Run) -> Chart | None:
 
     rows = counted(sum(each.rows for each in bins), "row")
     chart.caption = f"A sample of {rows} of {lengths.sampled_from:,}" if lengths.sampled_from else rows
+    chart.caption += ", each a prompt with the longest answer allowed" if run.settings.get("method") == "grpo" else ""
     chart.caption += ", as the script's trainer holds them" if run.is_script else ""
     chart.caption += (
         f": median {lengths.median:,} tokens, 99th percentile {lengths.p99:,}, longest {lengths.longest:,}."

@@ -39,6 +39,8 @@ class Origin(Record):
     data: str
     weights: str | None = None
     tokenizer: str | None = None
+    rewards: dict[str, str] | None = None
+    """A digest of each file or model. They alone may change, so that a function that has failed can be mended."""
     rules: int = 1
     """1 for a job that 0.2.0 or an earlier release began. It keeps that release's reading of its settings."""
 

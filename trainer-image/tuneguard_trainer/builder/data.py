@@ -9,6 +9,7 @@ from tuneguard_trainer.builder.recipe import Recipe
 from tuneguard_trainer.checkpoints.store import RULES, Origin
 from tuneguard_trainer.data.encoder import Encoder
 from tuneguard_trainer.data.mixing import divide
+from tuneguard_trainer.data.prompts import Prompts
 from tuneguard_trainer.data.rows import Data, Prepared, Rows, prepare
 from tuneguard_trainer.data.sources import Source
 from tuneguard_trainer.runtime.errors import as_bad_input
@@ -70,6 +71,7 @@ def _encoder(recipe: Recipe, columns: Columns | None) -> Encoder:
         completion_only=given.get("completion_only_loss") is not False,
         assistant_only=given.get("assistant_only_loss"),
         stop_tokens=base.stop_tokens(recipe.tokenizer),
+        template_options=recipe.args.get("chat_template_kwargs", {}),
     )
 
 
@@ -79,7 +81,11 @@ def open_data(recipe: Recipe, trained: list[Prepared], evaluated: list[Prepared]
         length = min(length, base.context or length)
     encodes = encoder.needs_last_token or base.config.is_encoder_decoder
     closed = encodes and tokenizer("a")["input_ids"][-1] in tokenizer.all_special_ids
-    train, held_out = Rows(trained, length, closed), Rows(evaluated, length, closed) if evaluated else None
+
+    def opened(parts: list[Prepared]) -> Rows:
+        return Prompts(parts, length, recipe.spec) if recipe.spec.longest_answer else Rows(parts, length, closed)
+
+    train, held_out = opened(trained), opened(evaluated) if evaluated else None
     if held_out is not None and not len(held_out):
         raise BadInput("dataset.evalFraction leaves no row to evaluate on")
     classes = recipe.method.classes(recipe.spec, train, held_out)

@@ -28,6 +28,8 @@ class Recipe:
     method: Method
     strict: bool = True
     """False for a job that an earlier release began. It keeps that release's reading of its settings."""
+    reward_parameters: int = 0
+    """Those of its reward models, for a plan."""
 
     @cached_property
     def options(self) -> dict[str, dataclasses.Field[object]]:
@@ -84,7 +86,7 @@ def method_named(name: str) -> Method:
     return cast(Method, import_module(f"tuneguard_trainer.methods.{name}").METHOD)
 
 
-def recipe_for(spec: Spec, base: BaseModel, strict: bool = True) -> Recipe:
+def recipe_for(spec: Spec, base: BaseModel, strict: bool = True, reward_parameters: int = 0) -> Recipe:
     """Also refuses what the spec alone does not show to be impossible."""
     if base.adapter is not None and spec.lora is None and spec.zero_stage == 3:
         raise BadInput(
@@ -111,4 +113,4 @@ def recipe_for(spec: Spec, base: BaseModel, strict: bool = True) -> Recipe:
             "Use method: seq2seq"
         )
     method.check(spec, base)
-    return Recipe(spec, base, method, strict)
+    return Recipe(spec, base, method, strict, reward_parameters)

@@ -22,6 +22,8 @@ from tuneguard_trainer.resources.storage import keeps_best
 from tuneguard_trainer.runtime.errors import as_bad_input
 from tuneguard_trainer.runtime.ranks import Ranks
 
+FOLLOWING_A_METRIC = ("reduce_lr_on_plateau", "greedy")
+
 
 def build_config(
     recipe: Recipe, settings: Settings, schedule: Schedule, dtype: torch.dtype, ranks: Ranks, folder: Path
@@ -33,8 +35,10 @@ def build_config(
     if spec.dataset.has_held_out and args.get("eval_strategy", "epoch") == "epoch":
         # Counted in steps, an evaluation comes before its step's checkpoint, so a resumed job cannot miss one.
         args |= {"eval_strategy": "steps", "eval_steps": args.get("eval_steps", len(schedule))}
+    if recipe.method.best_metric != "loss" and args.get("lr_scheduler_type") in FOLLOWING_A_METRIC:
+        args.setdefault("metric_for_best_model", recipe.method.best_metric)
     if keeps_best(spec):  # Trainer takes more to be better, for any metric but a loss
-        metric = args.setdefault("metric_for_best_model", "loss")
+        metric = args.setdefault("metric_for_best_model", recipe.method.best_metric)
         args.setdefault("greater_is_better", not metric.endswith(("loss", "mae")))
     args.pop("assistant_only_loss", None)  # it is in the labels already, and TRL refuses it for tokenized rows
     mixed = spec.model.master_weights
@@ -53,7 +57,7 @@ def build_config(
         owned["learning_rate"] = spec.training.learning_rate
     defaults = {"report_to": "none", "disable_tqdm": True, "logging_steps": 10} | strategy_args(spec, settings, ranks)
     with as_bad_input("training.args", ValueError, TypeError):
-        config = recipe.method.config(**defaults | args | owned | dict(recipe.method.owned_args))
+        config = recipe.method.config(**defaults | args | owned | dict(recipe.method.owned_args(spec)))
     if spec.distributed.strategy == "fsdp" and not ranks.on_gpu:
         sharding.allow_fsdp_on_cpu()
     return config

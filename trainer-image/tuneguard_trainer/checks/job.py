@@ -1,6 +1,7 @@
 """All that can be known of a job without its weights. `validate` and the job itself both start here."""
 
 from collections.abc import Callable
+from pathlib import Path
 
 from transformers import PreTrainedModel
 
@@ -8,6 +9,7 @@ from tuneguard_trainer.builder.recipe import Recipe
 from tuneguard_trainer.checks.libraries import missing_libraries, unknown_libraries
 from tuneguard_trainer.checks.model import head_faults, model_faults, tokenizer_faults, weightless_model
 from tuneguard_trainer.checks.options import option_faults
+from tuneguard_trainer.checks.rewards import try_rewards
 from tuneguard_trainer.data.classes import MULTI_LABEL, REGRESSION
 from tuneguard_trainer.data.rows import Data
 from tuneguard_trainer.models.adapters import lora_in_effect, settings_at_odds
@@ -17,7 +19,7 @@ from tuneguard_trainer.runtime.user_warnings import warn
 
 
 def examine(
-    recipe: Recipe, read_data: Callable[[], Data], *, build_model: bool, same_libraries: bool = True
+    recipe: Recipe, read_data: Callable[[], Data], inputs: Path, *, build_model: bool, same_libraries: bool = True
 ) -> tuple[Data, PreTrainedModel | None]:
     """Raises all the faults together. Returns the rows, and the model without its weights if that was built.
 
@@ -51,6 +53,8 @@ def examine(
         data = read_data()
         recipe.configure_head(data.classes, tokenizer.pad_token_id)
         faults.extend(head_faults(base))
+        if spec.rewards:
+            try_rewards(recipe, data, inputs, same_libraries)
     if build_model:
         with faults.noted():
             model = weightless_model(recipe)
@@ -65,6 +69,7 @@ def summary(recipe: Recipe, trained: int | None, parameters: int | None, steps: 
     how += f" on {spec.model.quantization} weights" if spec.model.quantization else ""
     counts = f"{trained:,} trainable parameters of {parameters:,}, " if parameters else ""
     length = f"{steps:,} step{'s' * (steps != 1)} with batch size {spec.batch_size:,}"
+    length += f" and {spec.group_size:,} answers to each prompt" * bool(spec.longest_answer)
     problem = recipe.base.config.problem_type if recipe.method.head else None
     kind = {MULTI_LABEL: " (multi-label)", REGRESSION: " (regression)"}.get(problem or "", "")
     return f"Method {spec.method}{kind}, {how}: {counts}{length}, learning rate {recipe.learning_rate:g}."

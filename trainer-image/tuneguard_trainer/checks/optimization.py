@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from transformers import TrainingArguments, get_scheduler
 
+from tuneguard_trainer.builder.trainer import FOLLOWING_A_METRIC
 from tuneguard_trainer.runtime.user_warnings import warn
 
-FOLLOWING_A_METRIC = ("reduce_lr_on_plateau", "greedy")
 _ADAM = ("adam_beta1", "adam_beta2", "adam_epsilon")
 
 

@@ -13,7 +13,8 @@ from torch.utils.checkpoint import checkpoint
 
 from tuneguard.api.spelling import did_you_mean
 from tuneguard_trainer.builder.recipe import Recipe
-from tuneguard_trainer.checks.optimization import FOLLOWING_A_METRIC, optimization_faults
+from tuneguard_trainer.builder.trainer import FOLLOWING_A_METRIC
+from tuneguard_trainer.checks.optimization import optimization_faults
 from tuneguard_trainer.runtime.user_warnings import warn
 
 _WITHOUT_EFFECT = {
@@ -60,7 +61,8 @@ def option_faults(recipe: Recipe) -> Iterator[str]:
         reason = next((why for names, why in _WITHOUT_EFFECT.items() if name.startswith(names)), None)
         if name in _FOR_EVALUATION and not recipe.evaluates:
             reason = "the job does not evaluate"
-        reason = recipe.method.unused_args.get(name, reason)
+        own = recipe.method.unused_args.items()
+        reason = next((why for key, why in own if name == key or (key[-1] == "_" and name.startswith(key))), reason)
         is_set = name in args and value != fields[name].default
         if reason and is_set and (name, value) != ("do_eval", spec.dataset.has_held_out):
             warn(f"training.args.{name} has no effect: {reason}.")
@@ -118,7 +120,8 @@ def _checkpointing_faults(args: dict[str, Any]) -> Iterator[str]:
 
 
 def _evaluation_faults(recipe: Recipe, args: dict[str, Any]) -> Iterator[str]:
-    spec, metrics = recipe.spec, ("loss", *recipe.method.metrics)
+    spec = recipe.spec
+    metrics = ("loss", *recipe.method.metrics, *(f"rewards/{each.name}/mean" for each in spec.named_rewards))
     if not spec.dataset.has_held_out:
         for name in ("eval_strategy", "eval_on_start"):
             if args.get(name) not in (None, False, "no"):

@@ -74,7 +74,7 @@ def _survey(spec: Spec, inputs: Path, scratch: Path) -> Survey:
     base = find_model(spec.model, inputs, None)
     recipe = recipe_for(spec, base)
     read_data = partial(load_data, recipe, inputs, scratch, first_settings(spec).max_length)
-    data, model = examine(recipe, read_data, build_model=True, same_libraries=spec.image is None)
+    data, model = examine(recipe, read_data, inputs, build_model=True, same_libraries=spec.image is None)
     _try_trainer(recipe, scratch / "trainer")
     if (name := spec.model.attn_implementation or "").startswith("flash_attention") and not find_spec("flash_attn"):
         warn(f"model.attnImplementation: {name} is not installed here. The job needs a GPU, and that or a Hub kernel.")

@@ -54,6 +54,8 @@ class Encoder:
     """None trains only the assistant's turns wherever the answer has others among them."""
     stop_tokens: tuple[str, ...] = ()
     """Those at which the model's generation config stops."""
+    template_options: Record = field(default_factory=dict)
+    """The job's chat_template_kwargs. A row's own come first."""
 
     @cached_property
     def shaper(self) -> Shaper:
@@ -63,6 +65,11 @@ class Encoder:
     def _templates(self) -> Callable[[str], Template]:
         """By a row's chat_template_kwargs, as JSON."""
         return lru_cache(64)(lambda options: Template(self.tokenizer, json.loads(options), self.stop_tokens))
+
+    def template_for(self, record: Record) -> Template:
+        if not self.tokenizer.chat_template:
+            raise BadInput("the row is a conversation, and the model's tokenizer has no chat template")
+        return self._templates(json.dumps(self.template_options | record.get("chat_template_kwargs", {}), default=str))
 
     def draft(self, record: Record) -> Draft:
         """Takes a record from the shaper. Whatever is wrong with it is found here, before it joins a batch."""
@@ -123,10 +130,7 @@ class Encoder:
 
     def _chat(self, record: Record, messages: list[Record], first: int, assistant_only: bool) -> Passage:
         """Only the messages from `first` on are trained on."""
-        if not self.tokenizer.chat_template:
-            raise BadInput("the row is a conversation, and the model's tokenizer has no chat template")
-        template = self._templates(json.dumps(record.get("chat_template_kwargs", {}), default=str))
-        written = write(template, messages, record.get("tools"))
+        written = write(self.template_for(record), messages, record.get("tools"))
         spans, notes = self._spans(written, messages, first, assistant_only), written.notes
         if self.whole_answers and any(each.get("weight") == 0 for each in messages[first:]):
             notes = [*notes, "mark a turn of an answer as not for training, but the method takes each answer whole"]

@@ -40,6 +40,9 @@ class Prepared(NamedTuple):
 class Rows:
     """Whole rows are kept on disk. Length is enforced as they are read, whatever their source."""
 
+    copies = 1
+    """How many rows a step trains on for each of these."""
+
     def __init__(self, parts: Sequence[Prepared], max_length: int, keep_ends: bool = False) -> None:
         files = [each.open() for each in parts]
         self.parts, self.dataset = list(parts), concatenate_datasets(files)
@@ -93,11 +96,16 @@ class Rows:
         found = self.dataset[self._places[numbers].tolist()]
         columns = (found[name] for name in ("input_ids", "labels", "second_ids", "second_labels", "class"))
         return [
-            Row(Tokens(ids, labels), Tokens(second_ids, second_labels) if second_ids else None, label).truncated(
-                self.max_length, self._keep_ends
-            )
+            self.cut(Row(Tokens(ids, labels), Tokens(second_ids, second_labels) if second_ids else None, label))
             for ids, labels, second_ids, second_labels, label in zip(*columns, strict=True)
         ]
+
+    def cut(self, row: Row) -> Row:
+        return row.truncated(self.max_length, self._keep_ends)
+
+    def at_their_longest(self, numbers: list[int]) -> list[Row]:
+        """As a step may train on them."""
+        return self.take(numbers)
 
 
 class Data(NamedTuple):

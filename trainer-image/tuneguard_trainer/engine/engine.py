@@ -25,6 +25,7 @@ from tuneguard_trainer.engine.loop import SliceLoop
 from tuneguard_trainer.engine.new_length import follow_new_length
 from tuneguard_trainer.engine.retry import Retrier
 from tuneguard_trainer.engine.saving import Saver
+from tuneguard_trainer.engine.slicing.costs import GenerationCost
 from tuneguard_trainer.engine.snapshots.keeper import Snapshots
 from tuneguard_trainer.engine.snapshots.room import Room
 from tuneguard_trainer.engine.step_memory import StepMeter
@@ -51,6 +52,8 @@ class StepTotals(NamedTuple):
     """By this rank's monotonic clock."""
     metrics: Mapping[str, float] = {}
     """The method's own, beside the loss."""
+    has_signal: bool | None = None
+    """Whether there was anything to learn from. None leaves that to the loss."""
 
 
 class Engine(TrainerCallback):
@@ -65,6 +68,7 @@ class Engine(TrainerCallback):
         self._journal = Journal(context)
         self.saver = Saver(trainer, context, origin, self._divergence, self.snapshots, self._journal)
         self.loop = SliceLoop(trainer, context.reporter, self.stop, self.meter)
+        self.generation_cost: GenerationCost | None = None
 
     def train(self, step_totals: Callable[[], StepTotals], dtype: torch.dtype | None, **options: object) -> TrainOutput:
         """`dtype` is that of the exported weights, where it is not the model's own."""
@@ -147,10 +151,12 @@ class Engine(TrainerCallback):
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         """In this order, a step that has diverged is neither counted nor saved."""
-        loss, tokens, padded_tokens, waiting, began, metrics = self._step_totals()
+        loss, tokens, padded_tokens, waiting, began, metrics, has_signal = self._step_totals()
         self._preflight.step_ended(state)
         is_finite = self._divergence.check(loss, state.global_step, state.max_steps, args.mixed_precision == "fp16")
-        self.context.reporter.step_ended(state.global_step, loss if is_finite else None, tokens, padded_tokens, waiting)
+        finite_loss = loss if is_finite else None
+        self.context.reporter.step_ended(state.global_step, finite_loss, tokens, padded_tokens, waiting, has_signal)
+        self.context.reporter.answered(metrics)
         self.context.reporter.step_took(seconds := time.monotonic() - began if began else 0)
         effort = {"tokens": tokens, "seconds": round(seconds, 6)}
         self._journal.step_ended(

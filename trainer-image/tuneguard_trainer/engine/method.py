@@ -25,9 +25,11 @@ class Method:
     """For a model that gets a new head: its entries in the model's config, given the classes in the data."""
     metrics: tuple[str, ...] = ()
     """Those of an evaluation, beside the loss."""
-    owned_args: Mapping[str, object] = field(default_factory=dict)
+    best_metric: str = "loss"
+    """The one by which evaluations are compared, unless the job names another."""
+    owned_args: Callable[[Spec], Mapping[str, object]] = lambda spec: {}
     unused_args: Mapping[str, str] = field(default_factory=dict)
-    """Options of its config that have no effect, each with the reason."""
+    """Options of its config that have no effect, each with the reason. A name that ends in _ is a prefix."""
     check: Callable[[Spec, BaseModel], None] = lambda spec, base: None
     reshuffle: bool = True
     flat: bool = False

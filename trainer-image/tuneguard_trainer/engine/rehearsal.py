@@ -55,8 +55,10 @@ class Rehearsal(TrainerCallback):
         state = stand_in_for_state(trainer, context.launch)
         with _zeroed_gradients(trainer.model.parameters() if context.spec.zero_stage else ()):
             retrier.run(self._rehearse_training, before)
+        self._rehearse_stages(trainer.data.train, Activity.TRAIN)
         if trainer.data.eval and trainer.args.eval_strategy != "no":
             retrier.run(partial(self._run_worst, trainer.data.eval, Activity.EVAL), before)
+            self._rehearse_stages(trainer.data.eval, Activity.EVAL)
         state.clear()
         before.restore()
         log.info("The rehearsal took %.1f s", time.monotonic() - began)
@@ -67,18 +69,33 @@ class Rehearsal(TrainerCallback):
         rest = self._sizer.before_rehearsal()
         self._sizer.after_rehearsal(rest, is_complete=self._run_worst(self._trainer.data.train, Activity.TRAIN))
 
+    def _steps(self, activity: Activity) -> Iterable[tuple[int, list[int]]]:
+        trainer = self._trainer
+        if activity is Activity.TRAIN:
+            return trainer.schedule.steps_to_search(trainer.state.global_step)
+        return enumerate(trainer.get_eval_dataloader())
+
+    def _rehearse_stages(self, source: Rows, activity: Activity) -> None:
+        """On the step that has the longest row."""
+        if self._context.spec.longest_answer:
+            steps = self._steps(activity)
+            step, numbers = max(steps, key=lambda each: (source.lengths[each[1]].max(), len(each[1])))
+            self._context.reporter.rehearsing(True, step if activity is Activity.TRAIN else None)
+            self._trainer.rehearse_stages(source, numbers, activity)
+
     def _run_worst(self, source: Rows, activity: Activity) -> bool:
         """Returns whether there was time for all of them."""
         trainer, reporter, training = self._trainer, self._context.reporter, activity is Activity.TRAIN
         reporter.begin(Activity.LOAD)
-        done, lengths = trainer.state.global_step, trainer.layout.lengths(*source.cut_lengths)
-        steps = trainer.schedule.steps_to_search(done) if training else enumerate(trainer.get_eval_dataloader())
+        lengths = trainer.layout.lengths(*source.cut_lengths)
+        steps = ((step, numbers * source.copies) for step, numbers in self._steps(activity))
         search = worst_slices(steps, lengths, source.answer_lengths, self._context.ranks.size, trainer.limits(activity))
         keeps_scores = attention_of(without_adapter(trainer.model)) == "eager"
         chosen, is_complete = worth_rehearsing(search, self._sizer.cost, keeps_scores)
         for worst in chosen:
             reporter.rehearsing(True, worst.step if training else None)
-            log.info("Rehearsing the worst %s slice: %s", activity, trainer.layout.shape(source.take(worst.numbers)))
+            shape = trainer.layout.shape(source.at_their_longest(worst.numbers))
+            log.info("Rehearsing the worst %s slice: %s", activity, shape)
             filler: list[Positions] = [[]] if training and worst.follows_another else []
             for width in self._widths(len(worst.numbers)) if training else [len(worst.numbers)]:
                 rows = trainer.step_rows(source, worst.numbers[:width], activity)

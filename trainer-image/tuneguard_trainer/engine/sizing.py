@@ -1,6 +1,7 @@
 """Keeps a job's slices as large as its memory allows: from the cost model at first, and then from measured peaks."""
 
 import logging
+from dataclasses import replace
 
 from transformers import TrainerCallback, TrainerState
 
@@ -28,7 +29,8 @@ class Sizer(TrainerCallback):
         """`host_share` is the rank's limit on a CPU that has no deviceMemoryLimit."""
         context = self._context = engine.context
         self._retrier, self._meter, self.cost, self._host_share = engine.retrier, engine.meter, cost, host_share
-        self._saver = engine.saver
+        self._engine, self._saver = engine, engine.saver
+        engine.generation_cost = cost.generation if cost else None
         if cost and cost.needs_thrifty_malloc:
             HostMemory().stop_hoarding()
             log.info("Memory is short, so malloc returns each freed tensor at once, which is slower")
@@ -54,6 +56,9 @@ class Sizer(TrainerCallback):
         """The optimizer's state, or a stand-in for it, must be in place."""
         rest, current = self._meter.at_rest(), budgets.budgets_of(self._retrier.settings)
         self._correct(self._corrector.before_slices(current, self._free(rest)), "Less memory is free than was planned")
+        if planned := self.cost and self.cost.generation:
+            free = min(self._context.ranks.gather(self._free(rest))) * (1 - ALLOCATOR_SHARE)
+            self._engine.generation_cost = replace(planned, room=min(planned.room, free))
         return rest
 
     def after_rehearsal(self, rest: Lap, is_complete: bool) -> None:

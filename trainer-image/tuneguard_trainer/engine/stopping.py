@@ -21,6 +21,11 @@ class StopRequests:
     def ask(self, cause: Cause, detail: str) -> None:
         self._request = self._request or (cause, detail)
 
+    @property
+    def is_asked(self) -> bool:
+        """Of this rank."""
+        return self._listening and self._request is not None
+
     def check(self) -> None:
         """Every rank calls it before each slice. To wait for the step's end could outlast the grace period."""
         if self._listening and self._ranks.total([self._request is not None])[0]:

@@ -61,12 +61,14 @@ def means(measured: Iterable[Measured]) -> dict[str, float]:
 
 
 class SlicedTrainer(TokenizedRows):
-    """Goes before the library's trainer. A method overrides `collate`, and those of the next five that it needs."""
+    """Goes before the library's trainer. A method overrides `collate`, and those of the next seven that it needs."""
 
     loss_is_scaled_for_ga = True
     loop: SliceLoop
     layout: Layout
     time_cost: TimeCost
+    has_signal: bool | None = None
+    """Whether the last step had anything to learn from, for a method whose loss does not show that."""
     _padding = 0
 
     def collate(self, rows: list[Row]) -> Batch:
@@ -83,7 +85,14 @@ class SlicedTrainer(TokenizedRows):
         return cast(torch.Tensor, super().compute_loss(model, inputs))
 
     def step_rows(self, source: Rows, numbers: list[int], activity: Activity) -> list[Row]:
-        return source.take(numbers)
+        return source.at_their_longest(numbers)
+
+    def run_step(self, source: Rows, numbers: list[int], activity: Activity) -> tuple[list[Row], list[Measured]]:
+        """A whole step, or a batch of an evaluation: its rows, and what this rank has measured of them."""
+        return self.run_rows(lambda: self.step_rows(source, numbers, activity), activity)
+
+    def rehearse_stages(self, source: Rows, numbers: list[int], activity: Activity) -> None:
+        """Whatever `run_step` does before the loss, as it would for these rows at worst."""
 
     def summarize(self, measured: list[Measured]) -> dict[str, float]:
         """The metrics of a whole step or evaluation, from all ranks' slices."""
@@ -103,7 +112,7 @@ class SlicedTrainer(TokenizedRows):
     def training_step(self, model: PreTrainedModel, inputs: list[int], num_items_in_batch: None = None) -> torch.Tensor:
         """`inputs` has the row numbers of a whole step. Trainer updates the weights afterwards."""
         began, self.loop.waited = time.monotonic(), 0.0
-        rows, measured = self._run_step(self.data.train, inputs, Activity.TRAIN)
+        rows, measured = self.run_step(self.data.train, inputs, Activity.TRAIN)
         efforts = self.engine.context.ranks.gather(
             _Effort(measured, self._padding, time.monotonic() - began, self.loop.waited)
         )
@@ -113,13 +122,13 @@ class SlicedTrainer(TokenizedRows):
         slowest = max(each.seconds for each in efforts)
         waiting = sum(each.waited + slowest - each.seconds for each in efforts) / len(efforts) * (len(efforts) > 1)
         padded = tokens + sum(each.padding for each in efforts)
-        self._totals = StepTotals(metrics.pop("loss", 0.0), tokens, padded, waiting, began, metrics)
+        self._totals = StepTotals(metrics.pop("loss", 0.0), tokens, padded, waiting, began, metrics, self.has_signal)
         self._unlogged += [Measured(name, value, 1) for name, value in metrics.items()]
         return torch.tensor(self._totals.loss, device=self.args.device)
 
-    def _run_step(self, source: Rows, numbers: list[int], activity: Activity) -> tuple[list[Row], list[Measured]]:
+    def run_rows(self, make_rows: Callable[[], list[Row]], activity: Activity) -> tuple[list[Row], list[Measured]]:
         def attempt() -> tuple[list[Row], list[Measured]]:
-            rows, self._padding = self.step_rows(source, numbers, activity), 0
+            rows, self._padding = make_rows(), 0
             # The ranks' gradients are averaged, so each rank's share is scaled up by their number.
             scale = self.engine.context.ranks.size / max(sum(map(self.items, rows)), 1)
             return rows, self.run_slices(rows, self._plan(rows, activity), activity, scale, ends_step=True)
@@ -154,11 +163,14 @@ class SlicedTrainer(TokenizedRows):
     def per_row(self, rows: list[Row], activity: Activity, compute: Callable[[Batch], torch.Tensor]) -> dict[int, Any]:
         """A pass without gradients. It gives what `compute` finds for each of this rank's rows, by its position."""
         slices = self._slices(rows, self._plan(rows, activity), 0)
-        may_stop = activity is not Activity.EVAL or can_repeat_evaluation(self)
+        may_stop = self.may_stop_in(activity)
         with self._laid_out():
             found = self.loop.run(slices, activity, lambda piece: compute(piece.batch()).tolist(), may_stop)
         pairs = (zip(piece.positions, values, strict=False) for piece, values in zip(slices, found, strict=True))
         return dict(chain(*pairs))
+
+    def may_stop_in(self, activity: Activity) -> bool:
+        return activity is not Activity.EVAL or can_repeat_evaluation(self)
 
     @property
     def padded_layout(self) -> Layout:
@@ -214,7 +226,7 @@ class SlicedTrainer(TokenizedRows):
 
     def evaluation_loop(self, steps: Schedule, *_: object, metric_key_prefix: str, **__: object) -> EvalLoopOutput:
         assert self.data.eval is not None
-        measured = [each for numbers in steps for each in self._run_step(self.data.eval, numbers, Activity.EVAL)[1]]
+        measured = [each for numbers in steps for each in self.run_step(self.data.eval, numbers, Activity.EVAL)[1]]
         metrics = self.summarize(list(chain(*self.engine.context.ranks.gather(measured))))
         named = {f"{metric_key_prefix}_{name}": value for name, value in metrics.items()}
         return EvalLoopOutput(None, None, named, len(self.data.eval))

@@ -99,7 +99,7 @@ METHOD = Method(
     DPOConfig,
     PairEncoder,
     metrics=(*PREFERENCE_METRICS, "rewards/accuracies", "mean_token_accuracy"),
-    owned_args={"max_length": None},
+    owned_args=lambda _: {"max_length": None},
     unused_args={"label_smoothing_factor": "use label_smoothing"},
     check=_refuse_coupled_losses,
     flat=True,

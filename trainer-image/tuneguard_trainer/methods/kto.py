@@ -96,7 +96,7 @@ METHOD = Method(
     KTOConfig,
     JudgedEncoder,
     metrics=(*PREFERENCE_METRICS, "kl"),
-    owned_args={"max_length": None},
+    owned_args=lambda _: {"max_length": None},
     unused_args={"label_smoothing_factor": "the loss of kto has no smoothing"},
     flat=True,
     reshuffle=False,  # as in TRL, a row keeps its neighbours: the reference's KL figures depend on them

@@ -29,6 +29,6 @@ METHOD = Method(
     SFTConfig,
     Encoder,
     metrics=("entropy", "mean_token_accuracy"),
-    owned_args={"max_length": None, "dataset_kwargs": {"skip_prepare_dataset": True}},
+    owned_args=lambda _: {"max_length": None, "dataset_kwargs": {"skip_prepare_dataset": True}},
     flat=True,
 )

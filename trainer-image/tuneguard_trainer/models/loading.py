@@ -14,6 +14,7 @@ from safetensors import SafetensorError
 from transformers import BitsAndBytesConfig, PreTrainedModel, set_seed
 from transformers.initialization import no_init_weights
 
+from tuneguard.api.base import BadInput
 from tuneguard.api.spec import Model, Spec
 from tuneguard.api.status import Settings
 from tuneguard_trainer.compat.models import keep_trainable
@@ -125,6 +126,23 @@ def read_with_adapter(
     """A fresh base model with the adapter in `folder`: in host memory, or with `ranks` as it was trained."""
     with _quantized(spec, dtype, ranks) as options:
         return PeftModel.from_pretrained(read_weights(base, kind, dtype, **options), folder, torch_device="cpu")
+
+
+def read_as_named(spec: Spec, base: BaseModel, kind: ModelKind, dtype: torch.dtype, ranks: Ranks | None) -> Any:
+    """With the adapter that it is named by, if any. With `ranks`, it is quantized as the spec asks."""
+    attention = spec.model.attn_implementation if kind is not SEQ_CLS else None
+    with _quantized(spec, dtype, ranks) as options:
+        model, report = read_weights(
+            base, kind, dtype, attn_implementation=attention, output_loading_info=True, **options
+        )
+    if base.adapter:
+        with as_bad_input(f"model.name: cannot load {base.adapter.source}", ValueError, OSError):
+            return PeftModel.from_pretrained(
+                model, base.adapter.source, revision=base.adapter.revision, torch_device="cpu"
+            )
+    if kind is SEQ_CLS and (missing := sorted(report["missing_keys"])):
+        raise BadInput(f"model.name has no weights for {missing[0]}, so its scores would be random")
+    return model
 
 
 def _share_embedding_module(model: PreTrainedModel) -> None:

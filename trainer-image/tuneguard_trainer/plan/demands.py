@@ -33,9 +33,10 @@ def worst_demands(workload: Workload, settings: Settings, tracer: Tracer) -> lis
 
 def _of_data(source: Rows, steps: list[tuple[int, list[int]]], ranks: int, limits: SliceLimits) -> list[Demand]:
     """A smaller slice can need more, if it finds the gradients of its step's earlier slices in memory."""
+    steps = [(step, numbers * source.copies) for step, numbers in steps]
     search = worst_slices(steps, limits.layout.lengths(*source.cut_lengths), source.answer_lengths, ranks, limits)
     return [
-        Demand(source.take(each.numbers), each.follows_another, recomputes=each.recomputes)
+        Demand(source.at_their_longest(each.numbers), each.follows_another, recomputes=each.recomputes)
         for each in (*search.slices, *search.largest_later)
     ]
 

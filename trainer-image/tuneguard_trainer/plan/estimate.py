@@ -19,7 +19,7 @@ from tuneguard_trainer.resources import host
 @dataclass(frozen=True)
 class Peak:
     parts: Parts
-    during: Literal["train", "eval", "optimizer"]
+    during: Literal["train", "eval", "optimizer", "generation"]
     shape: SliceShape
 
     @property

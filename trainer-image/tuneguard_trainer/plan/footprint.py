@@ -41,7 +41,7 @@ class Footprint:
     def at_update(self) -> Parts:
         update, gradients = self._update(self.trained), self.gradients
         return Parts(
-            weights=self.tracer.model_bytes,
+            weights=self.tracer.model_bytes + self.tracer.frozen_bytes,
             gradients=gradients,
             optimizer=update.state + update.scratch,
             buffers=gradients if self.spec.ranks > 1 else 0,  # DDP's buckets
@@ -80,6 +80,7 @@ class Fsdp(Footprint):
             self.weights, self.gradients, self.update = 0, 0, Update(0, 0)
         if spec.shards_quantized:  # every rank holds all scales
             self.weights += tracer.model_bytes - sum(each.size for each in tracer.weights)
+        self.weights += tracer.frozen_bytes
 
     def _shard(self, weight: Weight) -> Weight:
         first, *others = weight.shape or (1,)
@@ -146,6 +147,7 @@ class Zero(Footprint):
                 self.bucket += max(each.elements for each in self.trained) * self.width
         if "weights" in self.offloaded:
             self.weights = 0
+        self.weights += tracer.frozen_bytes
 
     def _option(self, name: str, automatic: float) -> int:
         value = self._options.get(name, "auto")

@@ -49,8 +49,11 @@ class _Question:
     remedies: list[Remedy]
     length: int
     answer: int
+    """Of the densest row."""
+    longest_answer: int
     classes: Classes
     pad_token_id: int | None
+    reward_parameters: int
 
 
 class Forecaster:
@@ -68,8 +71,10 @@ class Forecaster:
             remedies_in(context.launch.attempt.settings),
             row.length,
             row.answer,
+            int(data.train.answer_lengths.max()),
             row.classes,
             recipe.tokenizer.pad_token_id,
+            recipe.reward_parameters,
         )
         with suppress(BrokenPipeError):
             self._pipe.send(_Question(spec, replace(recipe.base), context.ranks.on_gpu, limits, *facts))
@@ -116,9 +121,10 @@ def _serve(pipe: Connection, other_end: Connection, folder: Path) -> None:
 
 
 def _forecast(question: _Question, folder: Path) -> Forecast:
-    recipe = recipe_for(question.spec, question.base)
+    recipe = recipe_for(question.spec, question.base, reward_parameters=question.reward_parameters)
     recipe.configure_head(question.classes, question.pad_token_id)
     job = Estimator(question.spec, Tracer(recipe, question.on_gpu, folder).with_remedies(question.remedies))
-    cost = memory_cost(job, RowMaker(recipe, question.length, question.answer, question.classes), question.limits)
+    densest = RowMaker(recipe, question.length, question.answer, question.classes)
+    cost = memory_cost(job, densest, replace(densest, answer=question.longest_answer), question.limits)
     drops_layers = any("layerdrop" in name and value for name, value in recipe.base.config.to_dict().items())
     return Forecast(cost, job.tracer.has_used_every_weight and not drops_layers)

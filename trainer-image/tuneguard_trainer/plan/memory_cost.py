@@ -5,6 +5,7 @@ from dataclasses import replace
 from tuneguard.recovery.start import chooses_recomputation, first_settings
 from tuneguard_trainer.engine.slicing.costs import MemoryCost, MemoryCurve
 from tuneguard_trainer.plan.estimate import Estimator
+from tuneguard_trainer.plan.generation import generation_cost
 from tuneguard_trainer.plan.room import Limits
 from tuneguard_trainer.plan.workload import MOST_TOKENS, Demand, RowMaker
 
@@ -15,23 +16,25 @@ MALLOC_WASTE = 2
 """Resident bytes for each byte in tensors, when glibc's malloc is left to itself. Measured on SmolLM2-135M."""
 
 
-def memory_cost(job: Estimator, densest: RowMaker, limits: Limits) -> MemoryCost:
+def memory_cost(job: Estimator, densest: RowMaker, longest: RowMaker, limits: Limits) -> MemoryCost:
     """One trace is enough for a job whose largest slice fits as it is. Any other takes about five."""
     spec, curves = job.spec, _Curves(job, densest)
     room = int((min(each.usable(job) for each in limits) - job.footprint.between_steps()) * BETWEEN_TRACES)
     recomputes = bool(first_settings(spec).activation_checkpointing)
+    generation = generation_cost(job, longest) if spec.longest_answer else None
 
     def fitted(room: int, may_keep: bool) -> MemoryCost:
         first = curves.around(room, recomputes and not may_keep)
         needs_both = recomputes and may_keep and first.tokens_within(room) < curves.largest
-        return MemoryCost(first, curves.around(room, True) if needs_both else first, room, curves.largest)
+        second = curves.around(room, True) if needs_both else first
+        return MemoryCost(first, second, room, curves.largest, generation=generation and replace(generation, room=room))
 
     if job.tracer.on_gpu or spec.device_memory_limit is not None:
         return fitted(room, chooses_recomputation(spec))
     # What a recomputing layer frees lies between tensors that stay, so the heap grows almost as if nothing were freed.
     exact = fitted(room // MALLOC_WASTE, may_keep=True)
     wasted = exact.keeping.times(MALLOC_WASTE), exact.recomputing.times(MALLOC_WASTE).at_least(exact.keeping)
-    wasteful = MemoryCost(*wasted, room, curves.largest)
+    wasteful = MemoryCost(*wasted, room, curves.largest, generation=exact.generation)
     if wasteful.budget(recomputes) >= curves.longest:
         return wasteful
     return replace(fitted(room, chooses_recomputation(spec)), needs_thrifty_malloc=True)
@@ -64,5 +67,5 @@ class _Curves:
         job, spec, layout = self._job, self._job.spec, self._job.tracer.layout
         maker = self._densest if tokens >= self.longest else self._densest.stretched_to(max(tokens, 2))
         rows = maker.rows(max(tokens // self.longest, 1))
-        peak = job.in_slice(Demand(rows, follows_another=spec.batch_size > spec.ranks, recomputes=recomputes))
+        peak = job.in_slice(Demand(rows, follows_another=spec.rows_per_step > spec.ranks, recomputes=recomputes))
         return layout.tokens(layout.lengths_of(rows[:1]) * len(rows)), peak.total - job.footprint.between_steps()

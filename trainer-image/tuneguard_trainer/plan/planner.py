@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from tuneguard.api.plan import Device, Plan
+from tuneguard.api.plan import Device, Generating, Plan
 from tuneguard.api.quantity import amount, readable
 from tuneguard.api.spec import Remedy, Spec
 from tuneguard.recovery.devices import idle_cards
@@ -13,6 +13,7 @@ from tuneguard_trainer.engine.slicing.budgets import planned
 from tuneguard_trainer.models.base import BaseModel, could_be_hub_id, find_model
 from tuneguard_trainer.plan.demands import worst_demands
 from tuneguard_trainer.plan.estimate import Estimator
+from tuneguard_trainer.plan.generation import generation_cost, generation_peak
 from tuneguard_trainer.plan.memory_cost import memory_cost
 from tuneguard_trainer.plan.room import HostShare, Limit, Limits
 from tuneguard_trainer.plan.suggestions import Adviser
@@ -21,6 +22,7 @@ from tuneguard_trainer.plan.weightless import LEFT_OUT_ARGS, traced_attention
 from tuneguard_trainer.plan.workload import find_workload
 from tuneguard_trainer.resources import storage
 from tuneguard_trainer.resources.host import CPU_PROCESS_BYTES, offload_bytes, snapshot_bytes
+from tuneguard_trainer.rollout.frozen import count_parameters, find_reward_models
 
 
 def make_plan(
@@ -38,18 +40,24 @@ def make_plan(
     if real_name:
         downloads = could_be_hub_id(real_name) and not (inputs / real_name).is_dir()
     workload = find_workload(recipe_for(spec, base), inputs, scratch / "tokens")
+    rewarding = count_parameters(find_reward_models(spec, inputs))
 
     def tracer_for(variant: Spec) -> Tracer:
-        return Tracer(recipe_for(variant, base), device == "gpu", scratch / "trainer")
+        return Tracer(recipe_for(variant, base, reward_parameters=rewarding), device == "gpu", scratch / "trainer")
 
     job, longest = Estimator(spec, tracer_for(spec)), workload.longest
     limit, settings = _limit(spec, device_memory), first_settings(spec)
     limits: Limits = [limit] if limit else []
     if device == "cpu" and (in_pod := memory_limit(spec, settings)):
         limits.append(HostShare(in_pod // spec.ranks_per_node - CPU_PROCESS_BYTES))
-    if limits:
-        settings = planned(spec, settings, memory_cost(job, workload.densest, limits))
-    peak = job.peak(*worst_demands(workload, settings, job.tracer))
+    cost = memory_cost(job, workload.densest, longest, limits) if limits else None
+    settings = planned(spec, settings, cost) if cost else settings
+    peak, least, generating = job.peak(*worst_demands(workload, settings, job.tracer)), job.least(workload), None
+    if spec.longest_answer:
+        of_generation = (cost and cost.generation) or generation_cost(job, longest)
+        generating = generation_peak(job, of_generation, longest)
+        peak = max(peak, generating, key=lambda each: each.total)
+        least = max(least, generation_peak(job, of_generation, longest, rows=1).total)
     lengths = [length for length in (longest.length // 4, longest.length // 2, longest.length) if length >= 2]
     if not base.context or 2 * longest.length <= base.context:
         lengths.append(2 * longest.length)
@@ -69,12 +77,16 @@ def make_plan(
         recompute_above=settings.recompute_above,
         all_gradient_bytes=job.footprint.gradients,
         lengths_from="data" if workload.data else "maxLength",
-        one_row_bytes=job.least(workload),
+        one_row_bytes=least,
+        generation=generating
+        and Generating(**generating.of_slice.model_dump(), cache_bytes=generating.parts.cache or 0),
         by_length=[job.of_row(each).of_slice for each in makers],
         notes=workload.notes + _notes(spec, base, device, device_memory),
     )
     _add_host(plan, job)
     _add_storage(plan, job, workload.steps, scratch / "tokens", downloads)
+    if frozen := job.tracer.frozen_bytes:
+        plan.notes.append(f"The weights include {readable(frozen)} of models that only score the answers.")
     if not limits and chooses_recomputation(spec):
         plan.notes.append("Every slice is taken to recompute its activations. A job with memory to spare keeps them.")
     if limit is None:

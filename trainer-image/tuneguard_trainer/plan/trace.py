@@ -2,12 +2,13 @@
 
 import copy
 import gc
-from collections.abc import Collection, Iterable, Iterator
+import inspect
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from transformers import PreTrainedModel
@@ -29,6 +30,7 @@ from tuneguard_trainer.models.flat_rows import without_adapter
 from tuneguard_trainer.models.long_rows import Fetch, Thrift, remedies_for
 from tuneguard_trainer.plan.weightless import planned_dtype, weightless_trainer
 from tuneguard_trainer.resources.sizes import ADAM_STATES, Sizes, sizes_of, trained_dtype
+from tuneguard_trainer.rollout.frozen import copies_reference
 from tuneguard_trainer.runtime.errors import as_bad_input
 
 Shapes = tuple[tuple[tuple[int, ...], torch.dtype], ...]
@@ -65,6 +67,14 @@ class Update:
     scratch: int
 
 
+class Generation(NamedTuple):
+    reading: list[Moment]
+    """Of the pass over the prompts."""
+    last_token: list[Moment]
+    cache: int
+    """Its bytes by then."""
+
+
 class Tracer:
     def __init__(self, recipe: Recipe, on_gpu: bool, folder: Path) -> None:
         spec, base = recipe.spec, recipe.base
@@ -99,6 +109,9 @@ class Tracer:
         self.hidden_size: int = model.config.get_text_config().hidden_size
         self.optimizer: str = self._trainer.args.optim.value
         self.parameters: int = model.get_nb_trainable_parameters()[1] if spec.lora else model.num_parameters()
+        frozen = recipe.reward_parameters + self.parameters * copies_reference(spec, base)
+        self.frozen_bytes = frozen * self.compute.itemsize // (spec.ranks if spec.shards_weights else 1)
+        """Of the reference's copy and the reward models, on one device."""
 
     def with_remedies(self, remedies: Collection[Remedy]) -> Self:
         """The same model, with its layers run as tileLayers or offloadActivations would."""
@@ -171,6 +184,36 @@ class Tracer:
             recorder.enter(None)
         self.stowed_bytes = max(self.stowed_bytes, recorder.stowed_bytes)
         return recorder.moments
+
+    def trace_generation(self, rows: int, prompt: int, length: int) -> Generation:
+        """For prompts of so many tokens, one of them padded, that are answered up to `length`."""
+        model = self._trainer.model.eval()
+        takes = inspect.signature(without_adapter(model).forward).parameters
+        options = {"use_cache": True} | ({"logits_to_keep": 1} if "logits_to_keep" in takes else {})
+
+        def run(new: int, whole: int, **cache: object) -> Any:
+            mask = torch.ones(rows, whole, dtype=torch.long)
+            mask[0, 0] = whole == 1
+            return model(
+                input_ids=torch.ones(rows, new, dtype=torch.long), attention_mask=mask, **options, **cache
+            ).cache
+
+        def recorded(recorder: _Recorder, work: Callable[[], object]) -> list[Moment]:
+            self._fakes.take_peak()
+            with recorder.watching(self._blocks, {}):
+                work()
+                recorder.enter(None)
+            return recorder.moments
+
+        gc.collect()
+        self._fakes.most_real_integers = max(4 * rows * length, 2**16)
+        with self._faking(), torch.no_grad():
+            first, second, floor = _Recorder(self._fakes), _Recorder(self._fakes), self._fakes.live
+            with self._trainer.accelerator.autocast():
+                reading = recorded(first, partial(run, prompt, prompt))
+                cache = run(max(length - 1, 1), max(length - 1, 1))
+                last_token = recorded(second, partial(run, 1, max(length, 2), cache=cache))
+            return Generation(reading, last_token, self._fakes.live - floor)
 
     def update(self, shapes: Iterable[tuple[tuple[int, ...], torch.dtype]]) -> Update:
         """What the job's optimizer keeps for tensors of these shapes, and what more it needs for a moment."""

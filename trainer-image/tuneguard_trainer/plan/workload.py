@@ -11,6 +11,7 @@ from tuneguard.recovery.start import first_settings
 from tuneguard_trainer.builder.data import load_data
 from tuneguard_trainer.builder.recipe import Recipe
 from tuneguard_trainer.data.classes import Classes
+from tuneguard_trainer.data.prompts import answer_limit
 from tuneguard_trainer.data.rows import Data, Rows
 from tuneguard_trainer.data.sources import Source
 from tuneguard_trainer.data.tokens import IGNORED, Row, Tokens
@@ -82,7 +83,8 @@ def find_workload(recipe: Recipe, inputs: Path, cache: Path) -> Workload:
         raise BadInput(fault)
     spec, base, settings = recipe.spec, recipe.base, first_settings(recipe.spec)
     length = settings.max_length if spec.training.max_length else min(settings.max_length, base.context or math.inf)
-    assumed = RowMaker(recipe, int(length), int(length), Classes(["0", "1"]))
+    answer = answer_limit(spec.longest_answer, int(length), int(length)) or int(length)
+    assumed = RowMaker(recipe, int(length), answer, Classes(["0", "1"]))
     pad = getattr(base.config, "pad_token_id", 0) or 0
     obstacles = (_obstacle(name, each.train, inputs) for name, each in spec.dataset.ingredients.items())
     obstacle = next(filter(None, obstacles), None)
@@ -91,7 +93,8 @@ def find_workload(recipe: Recipe, inputs: Path, cache: Path) -> Workload:
     if obstacle:
         if base.context and length > base.context and not base.can_exceed_context:
             raise BadInput(f"The model has {base.context:,} positions. Set training.maxLength to that or less")
-        note = f"Every row is taken to have {length:,} tokens, all of them trained on. {obstacle}."
+        trained = "all of them trained on" if answer == length else f"{answer:,} of them in its answer"
+        note = f"Every row is taken to have {length:,} tokens, {trained}. {obstacle}."
         recipe.configure_head(assumed.classes, pad)
         return Workload(assumed, assumed, steps=spec.training.max_steps, notes=[note])
 

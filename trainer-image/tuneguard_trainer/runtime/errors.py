@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from tuneguard.api.base import BadInput, Outage
 from tuneguard.api.records import Error
-from tuneguard.api.status import Cause
+from tuneguard.api.status import OUT_OF_MEMORY, Cause
 from tuneguard.logs.reader import read_log
 from tuneguard.logs.sign import Origin
 from tuneguard.storage.checkpoints import Replaced as Replaced
@@ -95,6 +95,11 @@ def _chain(error: BaseException) -> list[BaseException]:
 def _is_the_machines(error: BaseException) -> bool:
     is_passing = isinstance(error, MemoryError | TimeoutError) or getattr(error, "errno", None) in _MACHINE_ERRNOS
     return is_passing or _is_gpu_too_small(error)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    text = as_evidence(error).text.encode()
+    return read_log([text], Origin.TRAINER, fatal=True).cause in (*OUT_OF_MEMORY, Cause.GPU_OOM_FOREIGN)
 
 
 def _is_gpu_too_small(error: BaseException) -> bool:

@@ -13,6 +13,7 @@ from tuneguard.api.launch import Launch
 from tuneguard.api.records import (
     MAX_WARNINGS,
     Activity,
+    Answers,
     Card,
     Error,
     Heartbeat,
@@ -23,6 +24,7 @@ from tuneguard.api.records import (
     ScriptFacts,
     SliceShape,
     Snapshots,
+    Stage,
     Verdict,
 )
 from tuneguard.api.spec import Remedy
@@ -41,11 +43,11 @@ class Pace:
     """Learns how long the job takes from one heartbeat to the next, for each activity."""
 
     def __init__(self) -> None:
-        self._longest: dict[Activity, float] = {}
-        self._most_tokens: dict[Activity, int] = defaultdict(int)
-        self._current: tuple[Activity, int, float] | None = None
+        self._longest: dict[Activity | Stage, float] = {}
+        self._most_tokens: dict[Activity | Stage, int] = defaultdict(int)
+        self._current: tuple[Activity | Stage, int, float] | None = None
 
-    def patience(self, activity: Activity, tokens: int, now: float, timed: bool = True) -> float | None:
+    def patience(self, activity: Activity | Stage, tokens: int, now: float, timed: bool = True) -> float | None:
         """Times the work that ends now. None if the work that begins is untimed, new, or larger than any before."""
         if self._current:
             ended, size, began = self._current
@@ -106,7 +108,8 @@ class Reporter:
         """`timed` is false for work whose time says nothing of the activity's usual one."""
         heartbeat = self.heartbeat
         if heartbeat.error is None:  # after a failure, what the rank was doing is evidence
-            heartbeat.patience = self._pace.patience(activity, shape.tokens if shape else 0, time.monotonic(), timed)
+            kind, tokens = (shape.stage or activity, shape.tokens) if shape else (activity, 0)
+            heartbeat.patience = self._pace.patience(kind, tokens, time.monotonic(), timed)
             heartbeat.activity, heartbeat.slice, heartbeat.memory = activity, shape, self._measure()
         self._post()
 
@@ -118,8 +121,16 @@ class Reporter:
         if largest is None or shape.tokens > largest.tokens:
             self.heartbeat.largest_slice = shape
 
-    def step_ended(self, step: int, loss: float | None, tokens: int, padded_tokens: int, waited: float | None) -> None:
-        """`loss` is None for a step that was not finite."""
+    def step_ended(
+        self,
+        step: int,
+        loss: float | None,
+        tokens: int,
+        padded_tokens: int,
+        waited: float | None,
+        has_signal: bool | None = None,
+    ) -> None:
+        """`loss` is None for a step that was not finite. Without `has_signal`, a loss of 0 means there was none."""
         progress = self.progress
         progress.step = step
         progress.tokens += tokens
@@ -127,7 +138,15 @@ class Reporter:
         if waited is not None:
             progress.waiting_seconds = (progress.waiting_seconds or 0) + waited
         if loss is not None:
-            progress.loss, progress.zero_loss_steps = loss, 0 if loss else progress.zero_loss_steps + 1
+            learns = bool(loss) if has_signal is None else has_signal
+            progress.loss, progress.zero_loss_steps = loss, 0 if learns else progress.zero_loss_steps + 1
+
+    def answered(self, metrics: Mapping[str, float]) -> None:
+        """With the step's metrics, whether or not it generated anything."""
+        if (length := metrics.get("completions/mean_length")) is not None:
+            first = self.progress.answers.first_length if self.progress.answers else length
+            reward, cut_off = _finite(metrics.get("reward")), metrics["completions/clipped_ratio"]
+            self.progress.answers = Answers(reward=reward, length=length, cut_off=cut_off, first_length=first)
 
     def step_took(self, seconds: float) -> None:
         self.progress.step_seconds = round(self.progress.step_seconds + seconds, 4)
@@ -141,7 +160,9 @@ class Reporter:
 
     def evaluated(self, metrics: Mapping[str, float]) -> None:
         if (loss := metrics.get("eval_loss")) is not None:
-            self.progress.eval_loss = loss if math.isfinite(loss) else None
+            self.progress.eval_loss = _finite(loss)
+        if "eval_completions/mean_length" in metrics:
+            self.progress.eval_reward = _finite(metrics.get("eval_reward"))
 
     def exports(self, step: int) -> None:
         self.progress.exported_step = step
@@ -187,6 +208,10 @@ class Reporter:
         self.heartbeat.time, self.heartbeat.card = time.time(), self._read_card()
         if self._mailbox:
             self._mailbox.post_heartbeat(self.heartbeat)
+
+
+def _finite(figure: float | None) -> float | None:
+    return figure if figure is not None and math.isfinite(figure) else None
 
 
 @contextmanager

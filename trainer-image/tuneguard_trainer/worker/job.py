@@ -2,6 +2,7 @@
 
 import logging
 import os
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -40,10 +41,12 @@ from tuneguard_trainer.plan.forecast import Forecast, Forecaster
 from tuneguard_trainer.plan.room import HostShare, Limit, Limits
 from tuneguard_trainer.resources.preflight import Preflight
 from tuneguard_trainer.resources.sizes import Sizes, sizes_of, trained_dtype
+from tuneguard_trainer.rollout.frozen import count_parameters, find_reward_models
+from tuneguard_trainer.rollout.scoring import Scorer
 from tuneguard_trainer.runtime.errors import as_bad_input
 from tuneguard_trainer.runtime.heartbeat import Reporter
 from tuneguard_trainer.runtime.host_memory import HostMemory
-from tuneguard_trainer.worker.origin import origin_of, require_readable
+from tuneguard_trainer.worker.origin import origin_of, require_readable, reward_digests
 
 log = logging.getLogger("tuneguard")
 
@@ -56,6 +59,7 @@ def run(launch: Launch, reporter: Reporter) -> None:
     context = Context.open(launch, reporter)
     spec, settings, ranks = context.spec, launch.attempt.settings, context.ranks
     recipe, data, origin = _read_job(context)
+    reward_models = find_reward_models(spec, launch.inputs)
     if spec.zero_stage and recipe.base.adapter_tokens:  # which the spec does not show
         reporter.cannot_shard_further()
     base, schedule = recipe.base, recipe.schedule(len(data.train))
@@ -72,7 +76,7 @@ def run(launch: Launch, reporter: Reporter) -> None:
     preflight.before_loading(base, dtype)
     limits = _limits(context, preflight)
     if forecaster:
-        forecaster.ask(recipe, data, context, dtype, limits)
+        forecaster.ask(replace(recipe, reward_parameters=count_parameters(reward_models)), data, context, dtype, limits)
     recipe.configure_head(data.classes, recipe.tokenizer.pad_token_id)
     model = load_model(spec, base, recipe.method.kind, dtype, ranks, config.seed, recipe.strict)
     if data.train.conversational and recipe.method.kind is CAUSAL_LM:
@@ -81,6 +85,8 @@ def run(launch: Launch, reporter: Reporter) -> None:
     if config.ddp_find_unused_parameters is None and forecast.uses_every_weight:
         config.ddp_find_unused_parameters = False  # with an adapter, DDP would search the graph after every slice
     trainer = build_trainer(recipe, config, model, recipe.tokenizer, ranks.on_gpu)
+    if spec.rewards:
+        trainer.scorer = Scorer(trainer, context, base, reward_models, dtype)
 
     trained = trained_dtype(spec, dtype)
     with as_bad_input("training.args.optim", ValueError, ImportError):
@@ -127,8 +133,10 @@ def _read_job(context: Context) -> tuple[Recipe, Data, Origin]:
         cache = context.output.work / "tokens"
         read_data = partial(load_data, recipe, launch.inputs, cache, length, launch.job.metadata.uid, begun)
         # A model's own code runs once, when its weights are loaded. The adapter's targets are checked then too.
-        data, _ = examine(recipe, read_data, build_model=bool(spec.lora) and not base.trust_remote_code and not resumed)
-        return data.train.parts, data.eval.parts if data.eval else [], origin_of(base, data.train.fingerprint, resumed)
+        builds = bool(spec.lora) and not base.trust_remote_code and not resumed
+        data, _ = examine(recipe, read_data, launch.inputs, build_model=builds)
+        origin = origin_of(base, data.train.fingerprint, resumed, reward_digests(spec, launch.inputs))
+        return data.train.parts, data.eval.parts if data.eval else [], origin
 
     trained, evaluated, origin = context.ranks.on_leader(examined)
     return recipe, open_data(recipe, trained, evaluated, length), origin

@@ -1,18 +1,24 @@
 """What a built-in method's weights came from, and whether a job may resume from them."""
 
+from pathlib import Path
+
 from tuneguard.api.base import BadInput
 from tuneguard.api.spec import Spec
 from tuneguard.storage.checkpoints import TRAINERS_FORMAT
+from tuneguard.storage.manifests import checksum
 from tuneguard_trainer.checkpoints.store import RULES, Checkpoint, Origin
 from tuneguard_trainer.models.base import BaseModel
+from tuneguard_trainer.rollout.frozen import find_reward_models
+from tuneguard_trainer.runtime.user_warnings import warn
 
 
-def origin_of(base: BaseModel, data: str, resumed: Checkpoint | None) -> Origin:
+def origin_of(base: BaseModel, data: str, resumed: Checkpoint | None, rewards: dict[str, str] | None = None) -> Origin:
     origin = Origin(
         model=base.fingerprint,
         model_commit=base.named_revision,
         weights=base.weights_checksum(),
         tokenizer=base.tokenizer_fingerprint,
+        rewards=rewards or None,
         data=data,
         rules=resumed.manifest.origin.rules if resumed else RULES,
     )
@@ -21,7 +27,19 @@ def origin_of(base: BaseModel, data: str, resumed: Checkpoint | None) -> Origin:
             f"{changed} since step {resumed.manifest.step} was committed. "
             "Put it back, raise startOver, or start a new job in another output folder"
         )
+    for name, was in (resumed.manifest.origin.rewards or {}).items() if resumed else ():
+        if resumed and (rewards or {}).get(name) != was:
+            warn(
+                f"The reward {name} has changed, and scores the steps after {resumed.manifest.step:,} in its new form."
+            )
     return origin
+
+
+def reward_digests(spec: Spec, inputs: Path) -> dict[str, str]:
+    """By name. A function's is that of its whole file, and one from an installed module has none."""
+    models, named = find_reward_models(spec, inputs), spec.named_rewards
+    of_files = {each.name: checksum(inputs / each.location) for each in named if each.is_file}
+    return of_files | {each.name: models[each.location].base.fingerprint for each in named if not each.function}
 
 
 def _change(was: Origin, now: Origin) -> str | None:

@@ -77,6 +77,29 @@ IN_PROPORTION = MemoryCurve(((0, 0), (1, 1)))
 
 
 @dataclass(frozen=True)
+class GenerationCost:
+    """The bytes by which generation raises memory above its level between steps, as traces have found them."""
+
+    fixed: int
+    per_row: int
+    """The logits of one token, and the copies that drawing from them takes."""
+    per_prompt_token: float
+    """While the prompts are read."""
+    per_token: float
+    """While the last token is generated, when the key-value cache is at its largest."""
+    cached_per_token: float
+    gathering: int
+    """What it takes to hold a sharded model whole."""
+    room: float = math.inf
+
+    def of_row(self, prompt: int, answer: int) -> float:
+        return self.per_row + max(self.per_prompt_token * prompt, self.per_token * (prompt + answer))
+
+    def rows_within_room(self, prompt: int, answer: int, gathered: bool) -> float:
+        return (self.room - self.fixed - self.gathering * gathered) / self.of_row(prompt, answer)
+
+
+@dataclass(frozen=True)
 class MemoryCost:
     """What a trace of the job's slices has found."""
 
@@ -88,6 +111,7 @@ class MemoryCost:
     """No slice of this job can have more tokens, whatever its budget."""
     needs_thrifty_malloc: bool = False
     """On a CPU: there is no room for what malloc wastes if it is left to itself."""
+    generation: GenerationCost | None = None
 
     def curve(self, recomputes: bool) -> MemoryCurve:
         return self.recomputing if recomputes else self.keeping

@@ -1,0 +1,56 @@
+"""What a step's answers and rewards come to, under TRL's names for the metrics."""
+
+import math
+from statistics import fmean
+
+import torch
+from trl.trainer.utils import nanstd
+
+from tuneguard_trainer.engine.trainer import Measured
+from tuneguard_trainer.rollout.advantages import Judgement
+from tuneguard_trainer.rollout.functions import Logged
+
+EXTREMES = {"completions/min_length": min, "completions/max_length": max}
+METRICS = (
+    "reward",
+    "reward_std",
+    "frac_reward_zero_std",
+    "completions/mean_length",
+    "completions/clipped_ratio",
+    *EXTREMES,
+)
+
+
+def of_answers(lengths: list[int], cut_off: list[bool]) -> list[Measured]:
+    figures = {"completions/mean_length": fmean(lengths), "completions/clipped_ratio": fmean(cut_off)}
+    figures |= {name: pick(lengths) for name, pick in EXTREMES.items()}
+    return [Measured(name, value, len(lengths)) for name, value in figures.items()]
+
+
+def of_rewards(names: list[str], scores: torch.Tensor, judged: Judgement, logged: list[Logged]) -> list[Measured]:
+    """A reward that applied to no answer has no figure."""
+    columns = {("reward", "reward_std"): judged.rewards}
+    columns |= {(f"rewards/{name}/mean", f"rewards/{name}/std"): scores[..., at] for at, name in enumerate(names)}
+    is_flat = judged.spreads.isclose(torch.zeros(()))
+    found = [Measured("frac_reward_zero_std", is_flat.float().mean().item(), is_flat.numel())]
+    for (mean, spread), values in columns.items():
+        count = int((~values.isnan()).sum())
+        found += [
+            Measured(mean, values.nanmean().item(), count),
+            Measured(spread, nanstd(values.flatten()).item(), count),
+        ]
+    own = {each.name for each in found} | {
+        *METRICS,
+        "loss",
+        "step",
+        "epoch",
+        "learning_rate",
+        "grad_norm",
+        "tokens",
+        "seconds",
+    }
+    for each in logged:
+        for name, values in each.metrics.items():
+            taken = name in own or name.startswith("eval_")
+            found.append(Measured(f"rewards/{name}" if taken else name, fmean(values), len(values)))
+    return [each for each in found if each.items and not math.isnan(each.value)]
