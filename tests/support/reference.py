@@ -85,13 +85,15 @@ def distance(weights, expected, before):
     return norm(weights, expected) / norm(expected, before)
 
 
-def assert_same_training(result, expected, before):
+def assert_same_training(result, expected, before, loss_terms=0):
+    """`loss_terms` is their size, for a loss whose terms nearly cancel."""
     apart = distance(result.weights, expected.weights, before)
     print(f"distance from the reference: {apart:.1e} of the update")
     assert apart < 1e-3
     assert expected.logged("grad_norm")
     for key in ("grad_norm", "loss", "learning_rate"):
-        assert result.logged(key) == pytest.approx(expected.logged(key), rel=1e-5), key
+        rounding = 1e-5 * loss_terms if key == "loss" else 0
+        assert result.logged(key) == pytest.approx(expected.logged(key), rel=1e-5, abs=rounding or 1e-12), key
 
 
 def assert_close_to_the_cpu(job, rows, batch_size):

@@ -62,7 +62,7 @@ def test_a_sliced_run_equals_plain_trl_on_the_same_answers(job, distributed, lor
         job.model, job.folder, rows, ("near", "brief"), [judge], plain_args, PEFT if lora else None
     )
     result = read_result(job.output)
-    assert_same_training(result, expected, before)
+    assert_same_training(result, expected, before, loss_terms=1)
     for key in (*SHARED, "rewards/judge/mean"):
         assert result.logged(key) == pytest.approx(expected.logged(key), rel=1e-4, abs=1e-6), key
     assert any(0 < share < 1 for share in result.logged("completions/clipped_ratio"))

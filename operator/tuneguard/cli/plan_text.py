@@ -45,9 +45,9 @@ def _show_figures(console: Console, found: Plan) -> None:
             say(console, f"  {name:<12} {readable(size):>11}  {size / found.peak_bytes:4.0%}{remark}")
     if found.offload_bytes:
         say(console, f"  Each rank also keeps {readable(found.offload_bytes)} in host memory.")
-    if piece := found.generation:
-        cache = f"{readable(piece.cache_bytes)} is the key-value cache"
-        say(console, f"\nGeneration: up to {readable(piece.peak_bytes)}, in a slice of {piece}. Of that, {cache}.")
+    if fullest := found.generation:
+        cache = f"{readable(fullest.cache_bytes)} is the key-value cache"
+        say(console, f"\nGeneration: up to {readable(fullest.peak_bytes)} in a slice of {fullest}, of which {cache}.")
     say(console, "\nPeak by length, in slices of one row", "bold")
     for piece in found.by_length:
         over = "  too much" if found.room and piece.peak_bytes > found.room.usable_bytes else ""

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from transformers import PreTrainedModel, Trainer, TrainingArguments
+from trl.trainer import grpo_trainer
 from trl.trainer.utils import add_fused_lm_head
 
 from tuneguard_trainer.compat.overriding import overriding
@@ -21,7 +22,7 @@ class GrpoInternals(Trainer):
             super().__init__(args=args, reward_funcs=never_called, **kwargs)
         self.beta, self.current_gradient_accumulation_steps = args.beta, 1
 
-    def training_step(self, model: PreTrainedModel, inputs: dict[str, Any]) -> Any:
+    def training_step(self, model: PreTrainedModel, inputs: Any, num_items_in_batch: None = None) -> Any:
         """TRL's own counts micro-batches, to know when to generate."""
         return Trainer.training_step(self, model, inputs)
 
@@ -43,6 +44,7 @@ class GrpoInternals(Trainer):
         with (
             overriding(self, _get_per_token_logps_and_entropies=figures),
             overriding(self.accelerator, reduce=lambda sums, **_: sums),
+            overriding(grpo_trainer, nanmin=torch.min, nanmax=torch.max),  # for metrics that a trace cannot follow
         ):
             return self._compute_loss(model, inputs)
 

@@ -52,10 +52,11 @@ def make_plan(
         limits.append(HostShare(in_pod // spec.ranks_per_node - CPU_PROCESS_BYTES))
     cost = memory_cost(job, workload.densest, longest, limits) if limits else None
     settings = planned(spec, settings, cost) if cost else settings
-    peak, least, generating = job.peak(*worst_demands(workload, settings, job.tracer)), job.least(workload), None
+    peak, least, generation = job.peak(*worst_demands(workload, settings, job.tracer)), job.least(workload), None
     if spec.longest_answer:
         of_generation = (cost and cost.generation) or generation_cost(job, longest)
         generating = generation_peak(job, of_generation, longest)
+        generation = Generating(**generating.of_slice.model_dump(), cache_bytes=generating.parts.cache or 0)
         peak = max(peak, generating, key=lambda each: each.total)
         least = max(least, generation_peak(job, of_generation, longest, rows=1).total)
     lengths = [length for length in (longest.length // 4, longest.length // 2, longest.length) if length >= 2]
@@ -78,8 +79,7 @@ def make_plan(
         all_gradient_bytes=job.footprint.gradients,
         lengths_from="data" if workload.data else "maxLength",
         one_row_bytes=least,
-        generation=generating
-        and Generating(**generating.of_slice.model_dump(), cache_bytes=generating.parts.cache or 0),
+        generation=generation,
         by_length=[job.of_row(each).of_slice for each in makers],
         notes=workload.notes + _notes(spec, base, device, device_memory),
     )

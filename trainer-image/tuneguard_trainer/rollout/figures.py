@@ -50,7 +50,7 @@ def of_rewards(names: list[str], scores: torch.Tensor, judged: Judgement, logged
         "seconds",
     }
     for each in logged:
-        for name, values in each.metrics.items():
+        for name, told in each.metrics.items():
             taken = name in own or name.startswith("eval_")
-            found.append(Measured(f"rewards/{name}" if taken else name, fmean(values), len(values)))
+            found.append(Measured(f"rewards/{name}" if taken else name, fmean(told), len(told)))
     return [each for each in found if each.items and not math.isnan(each.value)]

@@ -15,6 +15,7 @@ from tuneguard.api.base import BadInput
 from tuneguard.api.records import Activity, SliceShape, Stage
 from tuneguard.api.status import Cause
 from tuneguard_trainer.compat.grpo import per_token
+from tuneguard_trainer.compat.sharding import without_zero_init
 from tuneguard_trainer.data.prompts import columns_of
 from tuneguard_trainer.data.tokens import Row, Tokens
 from tuneguard_trainer.engine.context import Context
@@ -79,7 +80,8 @@ class Scorer:
                 return list(per_token(model, batch).log_probs.float().cpu().numpy())
 
         trainer.model_wrapped.eval()
-        with trainer.model.disable_adapter() if self._reference is None else nullcontext():
+        # Under ZeRO-3, TRL's head would take the copy's weights for ZeRO's.
+        with trainer.model.disable_adapter() if self._reference is None else without_zero_init():
             try:
                 found = self._per_row(rows, layout, activity, compute)
             finally:
