@@ -1,4 +1,4 @@
-"""One process of plain TRL: plain_trl JOB.yaml OUTPUT OPTIONS, where OPTIONS is JSON for SFTConfig.
+"""One process of plain TRL: plain_trl JOB.yaml OUTPUT OPTIONS, where OPTIONS is JSON for SFTConfig or GRPOConfig.
 
 It borrows two things from Tuneguard, so that neither can tilt the result: the memory limit and the quick imports.
 """
@@ -6,6 +6,7 @@ It borrows two things from Tuneguard, so that neither can tilt the result: the m
 import json
 import os
 import resource
+import runpy
 import sys
 import time
 import traceback
@@ -24,7 +25,13 @@ def train(spec: Spec, inputs: Path, output: Path, options: dict[str, Any]) -> No
         from peft import LoraConfig
         from transformers import TrainerCallback
         from transformers.trainer_utils import get_last_checkpoint
-        from trl import SFTConfig, SFTTrainer
+
+        if spec.rewards:
+            from trl import GRPOConfig as Config
+            from trl import GRPOTrainer as Plain
+        else:
+            from trl import SFTConfig as Config
+            from trl import SFTTrainer as Plain
 
         from tuneguard_trainer.runtime.device_memory import device_memory
 
@@ -33,10 +40,11 @@ def train(spec: Spec, inputs: Path, output: Path, options: dict[str, Any]) -> No
     output.mkdir(exist_ok=True)
     journal = (output / "journal.jsonl").open("a", buffering=1)
 
-    class Counted(SFTTrainer):
+    class Counted(Plain):
         def training_step(self, model: Any, inputs: Any, *rest: Any) -> Any:
             loss = super().training_step(model, inputs, *rest)
-            print(json.dumps({"padded_tokens": inputs["input_ids"].numel()}), file=journal)
+            if not spec.rewards:
+                print(json.dumps({"padded_tokens": inputs["input_ids"].numel()}), file=journal)
             return loss
 
     class Watch(TrainerCallback):
@@ -51,18 +59,20 @@ def train(spec: Spec, inputs: Path, output: Path, options: dict[str, Any]) -> No
         "model_init_kwargs": {"dtype": spec.model.dtype, "attn_implementation": spec.model.attn_implementation},
         "learning_rate": spec.training.learning_rate,
         "num_train_epochs": spec.training.epochs,
-        "max_length": spec.training.max_length,
         "bf16": spec.model.dtype == "bfloat16",
         "use_cpu": not on_gpu,
-        "train_sampling_strategy": "sequential",
         "save_strategy": "no",
         "report_to": "none",
         "disable_tqdm": True,
     }
+    of_sft = {"max_length": spec.training.max_length, "train_sampling_strategy": "sequential"}
+    shared |= {"shuffle_dataset": False} if spec.rewards else of_sft
+    rewards = [runpy.run_path(str(inputs / each.location))[each.name] for each in spec.named_rewards]
     assert spec.lora is not None
     trainer = Counted(
         spec.model.name,
-        SFTConfig(**shared | spec.training.args | options),
+        **{"reward_funcs": rewards} if rewards else {},
+        args=Config(**shared | spec.training.args | options),
         train_dataset=Dataset.from_list(list(map(json.loads, (inputs / "train.jsonl").read_text().splitlines()))),
         peft_config=LoraConfig(
             task_type="CAUSAL_LM",

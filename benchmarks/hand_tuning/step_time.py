@@ -72,10 +72,14 @@ class _Player:
         return log.read_bytes().count(STEP_LINE) if log.exists() else 0
 
 
-def step_times(workload: Workload, scratch: Path, on_gpu: bool) -> StepTimes:
+def step_times(workload: Workload, scratch: Path, on_gpu: bool, options: dict[str, object] | None = None) -> StepTimes:
+    """`options` are plain TRL's. Without them, its step is one micro-batch."""
     # A GPU works on while its process is suspended, so there a turn is a whole step.
     turn = math.inf if on_gpu else CPU_TURN_SECONDS
-    runs = TuneguardRun(workload, scratch), PlainRun(workload, scratch, per_device_train_batch_size=workload.batch_size)
+    runs = (
+        TuneguardRun(workload, scratch),
+        PlainRun(workload, scratch, **options or {"per_device_train_batch_size": workload.batch_size}),
+    )
     with contextlib.ExitStack() as stack:
         players = []
         for run in runs:

@@ -33,6 +33,10 @@ class Part:
     summary: str
     seconds: int
     tests: tuple[str, ...] = ()
+    benchmark: str = "benchmarks.hand_tuning"
+    """What runs if there are no tests."""
+    options: tuple[str, ...] = ("--runs=1",)
+    steps_on_gpu: int = 20
 
 
 PARTS = {
@@ -44,15 +48,16 @@ PARTS = {
         ("tests/training/test_equals_trl.py", "tests/training/test_methods.py", "-m", "not hub"),
     ),
     "benchmark": Part("Tuneguard beside hand-tuned TRL", 480),
+    "grpo": Part("a GRPO step beside plain TRL's", 580, benchmark="benchmarks.grpo", options=(), steps_on_gpu=6),
 }
 
 
 def command(part: Part, on_gpu: bool, figures: Path) -> list[str]:
     if not part.tests:
-        sizes = ["--model=random-1b", "--steps=20", "--memory-limit=8Gi"]
+        sizes = ["--model=random-1b", f"--steps={part.steps_on_gpu}", "--memory-limit=8Gi"]
         if not on_gpu:
             sizes = ["--model=random-tiny", "--steps=4"]
-        return ["-m", "benchmarks.hand_tuning", *sizes, "--tries=1", "--runs=1", f"--json={figures}"]
+        return ["-m", part.benchmark, *sizes, "--tries=1", *part.options, f"--json={figures}"]
     workers = min(len(os.sched_getaffinity(0)), MOST_WORKERS)
     junit = [f"--junitxml={figures}", "-ojunit_family=legacy", "-ojunit_logging=system-out"]
     options = ["-v", "-rA", "-pno:cacheprovider", f"-n{workers}", "--dist=worksteal", "--timeout=240"]
@@ -137,8 +142,10 @@ def main() -> int:
     parser.add_argument("folder", type=Path, help="where PART.log and PART.json are written")
     parser.add_argument("--data", type=Path, help="an sft data set for smoke or benchmark, in place of generated rows")
     options, more = parser.parse_known_args()
-    if options.data and (not options.data.is_file() or options.part == "methods"):
-        parser.error(f"--data: {'methods makes its own rows' if options.data.is_file() else 'there is no such file'}")
+    if options.data and (not options.data.is_file() or options.part in ("methods", "grpo")):
+        parser.error(
+            f"--data: {options.part + ' makes its own rows' if options.data.is_file() else 'there is no such file'}"
+        )
     part, log_file = PARTS[options.part], options.folder / f"{options.part}.log"
     try:
         options.folder.mkdir(parents=True, exist_ok=True)

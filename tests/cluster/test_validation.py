@@ -92,7 +92,7 @@ FIXED = [
         "distributed": {"nodes": 2},
     },
     {"lora": {"targetModules": ["q_proj"]}, "resources": {"limits": {"nvidia.com/gpu": 2}}},
-    {"lora": None, "training": {"args": {"seed": 2}}},
+    {"lora": None, "training": {"args": {"seed": 2}}, "method": "grpo", "rewards": ["a.py:b"]},
 ]
 
 

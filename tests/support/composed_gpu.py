@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 from tuneguard.api.launch import Launch
-from tuneguard.api.records import Activity, Card, Heartbeat, Memory, Progress, SliceShape
+from tuneguard.api.records import Activity, Answers, Card, Heartbeat, Memory, Progress, SliceShape
 from tuneguard.api.status import InStepRecovery
 from tuneguard.api.timeline import StepSample
 from tuneguard.guard.mailbox import Mailbox
@@ -48,6 +48,8 @@ def report_step(mailbox, step, now, floor=20 * GIB, resident=GIB, unused=GIB, re
             step_seconds=step / 10,
             loss=1,
             eval_loss=2,
+            answers=Answers(reward=0.5, length=90, cut_off=0.25, first_length=30),
+            eval_reward=0.75,
         ),
         recoveries=[
             InStepRecovery(number=number, failed_at_step=1, cause="gpu_oom_capacity", remedy="reduceBatch", message="")

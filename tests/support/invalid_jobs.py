@@ -59,6 +59,12 @@ INVALID = {
         manifest(method="dpo", training={"args": {"beta": 0}}),
         "spec.training.args.beta: Forbidden: beta must be",
     ),
+    "grpo-beta": (
+        manifest(method="grpo", rewards=["a.py:b"], training={"args": {"beta": -1}}),
+        "spec.training.args.beta: Forbidden: beta must be 0 or more",
+    ),
+    "no-rewards": (manifest(method="grpo"), "spec.rewards: Forbidden: method: grpo needs rewards"),
+    "stray-rewards": (manifest(rewards=["a.py:b"]), "and no other method takes them"),
     "no-model": (manifest(model=None), "spec.model: Forbidden: model is required, except for method: script"),
     "no-dataset": (manifest(dataset=None), "spec.dataset: Forbidden: dataset is required"),
     "no-rows": (manifest(dataset={"train": None}), "dataset needs either train or mix"),

@@ -1,15 +1,20 @@
 """GRPO takes the steps that plain TRL takes on the same answers, and draws the same answers however it is cut."""
 
+import subprocess
+from pathlib import Path
 
+import peft
 import pytest
 import transformers
 
 from support import tiny
-from support.grpo import grpo_spec, plain_grpo, prompts
-from support.methods import LORA
+from support.grpo import GROUP, grpo_spec, plain_grpo, prompts
+from support.local import TUNEGUARD, LocalJob
+from support.methods import LORA, method_rows
 from support.reference import assert_same_training, evaluated, read_result
 from tuneguard_trainer.builder.recipe import method_named
 
+EXAMPLE = Path(__file__).parents[2] / "examples/grpo/job.yaml"
 PEFT = {"r": LORA["r"], "lora_alpha": LORA["alpha"], "lora_dropout": 0}
 FSDP, ZERO2, ZERO3 = {"strategy": "fsdp"}, {"strategy": "deepspeed", "zeroStage": 2}, {"strategy": "deepspeed"}
 SHARED = ("reward", "reward_std", "frac_reward_zero_std", "entropy", "kl", "num_tokens", "rewards/brief/mean")
@@ -68,3 +73,57 @@ def test_a_sliced_run_equals_plain_trl_on_the_same_answers(job, distributed, lor
     assert any(0 < share < 1 for share in result.logged("completions/clipped_ratio"))
     assert evaluated(job.output) >= {"loss", *method_named("grpo").metrics}
     assert not job.status.get("warnings")
+
+
+def test_an_adapter_is_trained_further_against_itself_and_a_reward_adapter_that_a_job_exported(job, tmp_path_factory):
+    judging = LocalJob(tmp_path_factory.mktemp("judge"), job.model)
+    tiny.write_rows(judging.folder / "train.jsonl", method_rows("reward", range(3, 7)))
+    judging.run(method="reward", lora=LORA)
+    merged = peft.AutoPeftModelForSequenceClassification.from_pretrained(judging.output / "model", num_labels=1)
+    merged.merge_and_unload().save_pretrained(judge := job.folder / "merged")
+    tiny.make_tokenizer().save_pretrained(judge)
+    config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", init_lora_weights=False, **PEFT)
+    start = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(job.model), config)
+    start.save_pretrained(job.folder / "start")
+
+    rows, args = prompts(6), {"beta": 0.5, "log_completions": True, "num_completions_to_print": 1}
+    rewards = ["rewards.py:recorded", str(judging.output / "model")]
+    job.run(**grpo_spec(job.folder, rows, args, rewards=rewards, model={"name": "start"}, lora=LORA))
+
+    before, expected = plain_grpo(start, job.folder, rows, models=[judge], args={"beta": 0.5})
+    result = read_result(job.output)
+    assert_same_training(result, expected, before, loss_terms=1)
+    assert result.logged("kl")[0] < 1e-9 < result.logged("kl")[1]
+    assert job.logs.count("Advantage") == 2
+
+
+def test_a_reward_that_favours_no_answer_is_told_and_the_best_step_is_that_of_the_highest_reward(job):
+    training = {"maxSteps": 4, "keepBest": True, "args": {"eval_steps": 1, "num_generations_eval": 1}}
+    spec = grpo_spec(job.folder, prompts(6), training=training, dataset={"eval": "train.jsonl"})
+    (job.folder / "rewards.py").write_text(
+        "def recorded(completions, trainer_state, log_metric, **_):\n"
+        "    log_metric('asked', len(completions))\n"
+        "    return [-abs(trainer_state.global_step - 2)] * len(completions)"
+    )
+    job.run(**spec)
+
+    result = read_result(job.output)
+    assert (job.status["exportedStep"], result.logged("eval_reward")) == (2, [-1, 0, -1, -2])
+    assert (result.logged("asked"), result.logged("eval_asked")) == ([3 * GROUP] * 4, [3] * 4)
+    idle = next(each for each in job.status["conditions"] if each["type"] == "LossAtZero")
+    assert idle["message"].startswith("Since step 1, no answer that is trained on has scored better")
+
+
+@pytest.mark.hub
+@pytest.mark.exhaustive
+def test_the_example_learns(job):
+    job.finish(
+        subprocess.Popen(
+            [TUNEGUARD, "run", EXAMPLE, "--output", job.output, "--set", "training.maxSteps=8"],
+            env={name: value for name, value in job.environment.items() if name != "OMP_NUM_THREADS"},
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+    )
+    before, after = read_result(job.output).logged("eval_reward")
+    assert after > before + 0.15

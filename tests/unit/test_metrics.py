@@ -69,6 +69,12 @@ def test_promtool_finds_no_fault(exported):
         chart.run("promtool", "check", "metrics", stdin=text)
 
 
+def test_the_guard_exports_what_the_answers_come_to(exported):
+    found = {name.removeprefix("tuneguard_"): value for (name, *_), value in samples(exported[0]).items()}
+    wanted = {"reward": 0.5, "eval_reward": 0.75, "answer_length_tokens": 90, "answers_cut_off_ratio": 0.25}
+    assert {name: found[name] for name in wanted} == wanted
+
+
 def test_every_query_names_metrics_that_exist(exported):
     objects = chart.render()
     expressions = [rule["expr"] for rule in chart.prometheus_rules(objects).values()]

@@ -8,7 +8,7 @@ from support.evidence import SMALL_SHM, Story, cuda_oom, failed, heartbeat
 from support.failure_logs import LOCKED_PAGES
 from support.jobs import script_spec
 from tuneguard.api.launch import Launch
-from tuneguard.api.records import Activity, HostRoom, Leak, Memory, ScriptFacts, SliceShape, Verdict
+from tuneguard.api.records import Activity, HostRoom, Leak, Memory, ScriptFacts, SliceShape, Stage, Verdict
 from tuneguard.api.status import Cause, InStepRecovery, Settings
 from tuneguard.recovery.diagnosis import failure
 from tuneguard.recovery.observation import Node
@@ -292,3 +292,14 @@ def test_a_verdict_with_many_recoveries_fits_a_termination_message():
     message = failure(Cause.UNKNOWN, "x" * 5000, recovered(40, token_budget=100)).termination_message()
     assert len(message.encode()) <= 4096
     assert Verdict.model_validate_json(message).heartbeat.recoveries[-1].number == 40
+
+
+@pytest.mark.parametrize(("strategy", "cuts"), [("ddp", 0), ("fsdp", 1)])
+def test_one_answer_that_cannot_be_generated_gets_sharded_weights_and_no_remedy_for_the_loss(strategy, cuts):
+    story = Story(method="grpo", rewards=["a.py:b"], distributed={"strategy": strategy})
+    for _ in range(cuts + 2):
+        verdict = failed(cuda_oom(), shape=(1, 8192))
+        verdict.heartbeat.slice.stage, verdict.heartbeat.model_takes = Stage.GENERATION, ["tileLayers"]
+        story.end(verdict)
+    assert story.remedies == [*["reduceBatch"] * cuts, "expandableSegments", "offload" if cuts else "truncate"]
+    assert story.settings.generation_budget == (4096 if cuts else None)

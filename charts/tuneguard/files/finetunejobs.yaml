@@ -74,18 +74,29 @@ spec:
             properties:
               method:
                 default: sft
-                description: 'What the model learns from: examples (sft), pairs (dpo), good and bad answers (kto), inputs
-                  and outputs (seq2seq), or classes (classification). reward trains a reward model on pairs. With script,
-                  your own code does the training.'
+                description: 'What the model learns from: examples (sft), pairs (dpo), good and bad answers (kto), rewards
+                  for its own answers (grpo), inputs and outputs (seq2seq), or classes (classification). reward trains a reward
+                  model on pairs. With script, your own code does the training.'
                 enum:
                 - sft
                 - dpo
                 - kto
+                - grpo
                 - reward
                 - seq2seq
                 - classification
                 - script
                 type: string
+              rewards:
+                items:
+                  maxLength: 1024
+                  minLength: 1
+                  type: string
+                maxItems: 32
+                minItems: 1
+                type: array
+                description: 'For method: grpo, what scores the answers: Python functions, as FILE.py:NAME or MODULE:NAME,
+                  and reward models, by folder or Hub id. Paths start where other relative paths do.'
               script:
                 maxLength: 1024
                 minLength: 1
@@ -374,8 +385,8 @@ spec:
                     maximum: 1000000000
                     minimum: 1
                     type: integer
-                    description: 'Rows in one optimizer step, over all ranks. No remedy changes it, and it need not divide
-                      by the ranks. Default: 8 for each rank of the first attempt.'
+                    description: 'Rows in one optimizer step, over all ranks; for grpo, prompts. No remedy changes it, and
+                      it need not divide by the ranks. Default: 8 for each rank of the first attempt.'
                   microBatchSize:
                     maximum: 1000000000
                     minimum: 1
@@ -391,7 +402,8 @@ spec:
                     maximum: 100000000
                     minimum: 2
                     type: integer
-                    description: 'The most tokens in one row. Default: 2048, or the model''s context if that is shorter.'
+                    description: 'The most tokens in one row; for grpo, in a prompt with its answer. Default: 2048, for grpo
+                      with args.max_completion_length on top, or the model''s context if that is shorter.'
                   epochs:
                     default: 1
                     description: Passes over the data.
@@ -422,8 +434,8 @@ spec:
                     type: integer
                   keepBest:
                     type: boolean
-                    description: Export the step with the lowest evaluation loss, or the best args.metric_for_best_model,
-                      in place of the last.
+                    description: Export the step with the lowest evaluation loss (for grpo, the highest reward), or the best
+                      args.metric_for_best_model, in place of the last.
                   patience:
                     maximum: 1000000000
                     minimum: 1
@@ -582,7 +594,7 @@ spec:
                         description: 'Refused: use export.push.'
                       beta:
                         type: number
-                        description: 'For dpo and kto: how close the model stays to its reference.'
+                        description: 'For dpo, kto and grpo: how close the model stays to its reference.'
                       optim:
                         type: string
                         description: The optimizer, by its name in transformers.
@@ -1135,8 +1147,9 @@ spec:
                   properties:
                     type:
                       description: 'Blocked: the pods cannot start, or the job waits for a service. ResultChanged: a remedy
-                        changed what the model learns. LossAtZero: the loss has stayed at 0, so the model learns nothing.
-                        MemoryDrift: memory is leaking. EditPending: an edit of the spec waits for the next pods.'
+                        changed what the model learns. LossAtZero: the loss has stayed at 0, or no reward has favoured an
+                        answer, so the model learns nothing. MemoryDrift: memory is leaking. EditPending: an edit of the spec
+                        waits for the next pods.'
                       enum:
                       - Running
                       - Blocked
@@ -1189,6 +1202,12 @@ spec:
               evalLoss:
                 type: number
                 description: The loss for each trained token in the last evaluation.
+              reward:
+                type: number
+                description: 'For grpo: the mean reward in the last finished step.'
+              evalReward:
+                type: number
+                description: 'For grpo: the mean reward in the last evaluation.'
               exportedStep:
                 type: integer
                 description: 'The step whose weights are in model/: the best one with training.keepBest, else the last.'
@@ -1270,6 +1289,13 @@ spec:
                         evalTokenBudget:
                           type: integer
                           description: A lower budget for evaluation, once that has run out of memory.
+                        generationBudget:
+                          type: integer
+                          description: 'For grpo: the most tokens that are generated on at once, prompts included, once that
+                            has run out of memory.'
+                        scoringBudget:
+                          type: integer
+                          description: 'For grpo: the most tokens that are scored at once, once that has run out of memory.'
                         maxLength:
                           description: The most tokens in one row.
                           type: integer
@@ -1636,10 +1662,20 @@ spec:
           fieldPath: .spec.training.batchSize
           reason: FieldValueForbidden
           message: kto needs at least 2 rows in a step, because its KL term pairs them
-        - rule: '!has(self.spec.training.args.beta) || double(self.spec.training.args.beta) > 0.0'
+        - rule: self.spec.method == 'grpo' || !has(self.spec.training.args.beta) || double(self.spec.training.args.beta) >
+            0.0
           fieldPath: .spec.training.args.beta
           reason: FieldValueForbidden
           message: 'beta must be above 0: at 0 the loss has no gradient, and nothing is learned'
+        - rule: '!(self.spec.method == ''grpo'') || !has(self.spec.training.args.beta) || double(self.spec.training.args.beta)
+            >= 0.0'
+          fieldPath: .spec.training.args.beta
+          reason: FieldValueForbidden
+          message: beta must be 0 or more
+        - rule: (self.spec.method == 'grpo') == has(self.spec.rewards)
+          fieldPath: .spec.rewards
+          reason: FieldValueForbidden
+          message: 'method: grpo needs rewards, and no other method takes them'
         - rule: '!has(self.spec.dataset) || has(self.spec.dataset.train) != has(self.spec.dataset.mix)'
           fieldPath: .spec.dataset.train
           reason: FieldValueForbidden
@@ -1951,6 +1987,14 @@ spec:
             : 0) > (has(oldSelf.status.edition) ? oldSelf.status.edition.startOver : 0) || ((has(self.spec.method) == has(oldSelf.spec.method)
             && (!has(self.spec.method) || self.spec.method == oldSelf.spec.method)))'
           fieldPath: .spec.method
+          reason: FieldValueForbidden
+          message: this field cannot change, because the job's checkpoints depend on it; undo the edit, or raise spec.startOver
+            above status.edition.startOver to train from step 0
+        - rule: 'self.status.step != oldSelf.status.step || !has(oldSelf.status) || !has(oldSelf.status.attempt) || oldSelf.status.attempt
+            == 0 || (has(oldSelf.status.edition) && !oldSelf.status.edition.locked) || (has(self.spec.startOver) ? self.spec.startOver
+            : 0) > (has(oldSelf.status.edition) ? oldSelf.status.edition.startOver : 0) || ((has(self.spec.rewards) == has(oldSelf.spec.rewards)
+            && (!has(self.spec.rewards) || self.spec.rewards == oldSelf.spec.rewards)))'
+          fieldPath: .spec.rewards
           reason: FieldValueForbidden
           message: this field cannot change, because the job's checkpoints depend on it; undo the edit, or raise spec.startOver
             above status.edition.startOver to train from step 0

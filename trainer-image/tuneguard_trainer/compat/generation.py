@@ -14,6 +14,17 @@ from tuneguard_trainer.compat.models import keeping_activations
 from tuneguard_trainer.compat.overriding import overriding
 
 
+def require_usable(model: Any, config: GenerationConfig) -> None:
+    """transformers checks the options only once it generates, and refuses the 2 that Kubernetes makes of 2.0."""
+    try:
+        config.temperature, config.repetition_penalty = float(config.temperature), float(config.repetition_penalty)
+        config.sequence_bias = config.sequence_bias and [[ids, float(bias)] for ids, bias in config.sequence_bias]
+        model._prepare_special_tokens(trial := copy.deepcopy(config), device="cpu")
+        model._get_logits_processor(trial, input_ids_seq_length=1, device="cpu")
+    except (TypeError, ValueError, LookupError) as error:
+        raise ValueError(f"training.args.generation_kwargs: {error}") from error
+
+
 def drawing_with(model: PreTrainedModel, last: LogitsProcessor) -> Any:
     """Within the block, `generate` applies its temperature and filters as ever, and then takes what `last` puts first.
 

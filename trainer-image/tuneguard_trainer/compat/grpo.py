@@ -7,6 +7,7 @@ from transformers import PreTrainedModel, Trainer, TrainingArguments
 from trl.trainer import grpo_trainer
 from trl.trainer.utils import add_fused_lm_head
 
+from tuneguard_trainer.compat.generation import require_usable
 from tuneguard_trainer.compat.overriding import overriding
 
 _IGNORED = -100
@@ -21,6 +22,7 @@ class GrpoInternals(Trainer):
         with overriding(args, beta=0.0, log_completions=False):
             super().__init__(args=args, reward_funcs=never_called, **kwargs)
         self.beta, self.current_gradient_accumulation_steps = args.beta, 1
+        require_usable(self.model, self.generation_config)
 
     def training_step(self, model: PreTrainedModel, inputs: Any, num_items_in_batch: None = None) -> Any:
         """TRL's own counts micro-batches, to know when to generate."""
