@@ -148,10 +148,8 @@ def main(
             times = step_times(workload, scratch, on_gpu, best.options)
             plain, ours, ratio = map(statistics.median, (times.plain, times.tuneguard, times.ratios))
             low, high = times.interval
-            print(
-                f"| {limit or 'none'} | {best} | {plain:.2f} s | {ours:.2f} s | {ratio:.3f} | {low:.3f} to {high:.3f} |",
-                flush=True,
-            )
+            figures = f"{plain:.2f} s | {ours:.2f} s | {ratio:.3f} | {low:.3f} to {high:.3f}"
+            print(f"| {limit or 'none'} | {best} | {figures} |", flush=True)
             record[limit or "none"] = {
                 "trl": best.options,
                 "trlSeconds": times.plain,

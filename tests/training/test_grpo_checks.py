@@ -177,7 +177,7 @@ def test_a_reward_that_is_not_there_is_refused(grpo, rewards, message):
         ({"num_generations": 1}, "num_generations must be a whole number of 2 or more"),
         ({"max_completion_length": "64"}, "max_completion_length must be a whole number"),
         ({"temperature": 0}, "temperature must be a number above 0"),
-        ({"reward_weights": [1, 2]}, "reward_weights must list 1 number"),
+        ({"reward_weights": [1, 2]}, "reward_weights must be a list with a number for each of rewards, so 1 in all"),
         ({"loss_type": "ppo"}, "loss_type cannot be 'ppo'"),
     ],
 )

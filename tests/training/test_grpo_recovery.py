@@ -156,3 +156,19 @@ def test_answers_that_grow_until_memory_runs_out_are_no_leak_and_are_shown(job):
     page = report(job.output)
     for title in ("Last reward", "Answer length, in tokens", "Answers cut off, in percent"):
         assert title in page.text
+
+
+@pytest.mark.parametrize("leaks", [False, True])
+def test_a_heap_that_grows_with_the_answers_raises_the_floor_only_if_it_leaks(job, leaks):
+    """Blocks this small come from malloc's heap. The last one stays for a step, and keeps the heap from shrinking."""
+    blocks = "[bytearray(b'x') * 2**15 for _ in range(step * 2**11)]"
+    model = troubled(
+        job,
+        f"if stage is None and step: KEPT[:1] = [{blocks}[-1]]",
+        f"if stage is None and step and {leaks}: KEPT.append(torch.ones(2**23))",
+    )
+    job.run(**grpo_spec(job.folder, ROWS, model=model, training={"maxSteps": 10}))
+
+    first, *_, last = job.steps
+    assert last.peak - first.peak > 500 * 2**20
+    assert (last.floor - first.floor) / 2**20 == pytest.approx(9 * 32 * leaks, abs=24)

@@ -16,7 +16,7 @@ from tuneguard_trainer.runtime.host_memory import HostMemory
 class StepMeter:
     def __init__(self, context: Context) -> None:
         self._mailbox, self._memory, self._reporter = Mailbox(context.launch.mailbox), context.memory, context.reporter
-        self._host = HostMemory()
+        self._host = HostMemory(steps_grow=bool(context.spec.longest_answer) and not context.ranks.on_gpu)
         self._laps: list[Lap] = []
         self._largest: tuple[SliceShape, int] | None = None
         self._fullest: dict[bool | None, tuple[SliceShape, int]] = {}
@@ -59,10 +59,11 @@ class StepMeter:
 
     def _sample(self) -> StepSample:
         heartbeat, progress = self._reporter.heartbeat, self._reporter.progress
+        retained = self._host.retained()
         *_, now = laps = [*self._laps, self._memory.lap()]
         self._floor = now.used
         self.resident, self.resident_peak = now.resident, max(self.resident_peak, *(lap.resident_peak for lap in laps))
-        retained = min(self._host.retained(), now.resident)
+        retained = min(retained, now.resident)
         shape, slice_peak = self._largest or (None, None)
         return StepSample(
             time=time.time(),

@@ -56,7 +56,7 @@ def option_faults(spec: Spec, base: BaseModel) -> Iterator[str]:
     weights, rewards = args.get("reward_weights"), spec.named_rewards
     is_list = isinstance(weights, list) and all(isinstance(each, int | float) for each in weights)
     if weights is not None and not (is_list and len(weights) == len(rewards)):
-        yield f"training.args.reward_weights must list {len(rewards)} number{'s' * (len(rewards) > 1)}, one for each of rewards"
+        yield f"training.args.reward_weights must be a list with a number for each of rewards, so {len(rewards)} in all"
     for name, count in Counter(each.name for each in rewards).items():
         if count > 1:
             yield f"rewards: {count} are named {name}, so their metrics could not be told apart. Rename one"

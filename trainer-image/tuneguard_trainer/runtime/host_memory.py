@@ -32,8 +32,9 @@ class HostUsage(NamedTuple):
 
 
 class HostMemory:
-    def __init__(self) -> None:
-        self._peak = 0
+    def __init__(self, steps_grow: bool = False) -> None:
+        """Where each step may need more than the last, so does the heap, and none of its free part counts as in use."""
+        self._peak, self._steps_grow = 0, steps_grow
         self._can_forget = sys.platform == "linux"
         self._mallinfo = getattr(ctypes.CDLL(None), "mallinfo2", None)  # glibc 2.33 and later
         if self._mallinfo:
@@ -49,6 +50,8 @@ class HostMemory:
         """
         if self._mallinfo is None or time.monotonic() < self._ask_again_at:
             return self._retained
+        if self._steps_grow and self._untouched is None:
+            self.give_back_unused()
         began = time.thread_time()
         free = int(self._mallinfo().fordblks)
         # It walks every free chunk, so a heap with very many is asked only for a hundredth of the time.
@@ -57,7 +60,7 @@ class HostMemory:
         gap = usage.data - free - usage.resident
         if self._untouched is None:
             self._untouched = gap
-        self._retained = max(min(self._untouched - gap, free, MAX_RETAINED), 0)
+        self._retained = max(min(self._untouched - gap, free, free if self._steps_grow else MAX_RETAINED), 0)
         return self._retained
 
     def give_back_unused(self) -> None:
