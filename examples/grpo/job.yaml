@@ -8,7 +8,7 @@ spec:
   method: grpo
   rewards: [rewards.py:correct]
   model: {name: HuggingFaceTB/SmolLM2-135M-Instruct}
-  lora: {r: 16, dropout: 0}
+  lora: {r: 16}
   dataset: {train: train.jsonl, eval: eval.jsonl}
   training:
     batchSize: 4

@@ -5,11 +5,13 @@ import random
 import runpy
 import tempfile
 
-from support import tiny
+from support import faulty, tiny
 from support.jobs import merged
+from support.methods import LORA
 from support.reference import PLAIN_ARGS, before_and_after
 
 GROUP, LONGEST = 4, 12
+PEFT = {"r": LORA["r"], "lora_alpha": LORA["alpha"], "lora_dropout": 0}
 # A random model would hardly ever end an answer.
 ARGS = {
     "num_generations": GROUP,
@@ -36,6 +38,38 @@ async def brief(completions, number, **_):
     texts = [each if isinstance(each, str) else each[0]["content"] for each in completions]
     return [None if row % 3 == 0 else -len(text) / 10 for text, row in zip(texts, number)]
 """
+# `length` counts the cache too.
+_WATCHING = """
+def watch(module, args, given):
+    mailbox = json.loads(os.environ["TUNEGUARD_LAUNCH"])["mailbox"]
+    heartbeat = json.load(open(f"{{mailbox}}/rank-{{os.environ.get('RANK', 0)}}.json"))
+    stage, step = heartbeat.get("slice", {{}}).get("stage"), heartbeat["progress"]["step"] + 1
+    step *= not heartbeat["rehearsing"]
+    is_last_rank = int(os.environ.get("RANK", 0)) == int(os.environ.get("WORLD_SIZE", 1)) - 1
+    if heartbeat["activity"] == "train" and is_last_rank:
+        rows, length = given["input_ids"].shape
+        length += given["cache"].get_seq_length() if given.get("cache") else 0
+        decoding = stage == "generation" and given["input_ids"].shape[1] == 1
+        refuse, kill = lambda: torch.empty(2**60, dtype=torch.uint8), lambda: os.kill(os.getpid(), signal.SIGKILL)
+        {}
+
+self.model.register_forward_pre_hook(watch, with_kwargs=True)
+"""
+
+
+def troubled(job, *statements, more=""):
+    """The spec of a model that runs these before each pass in training, on the last rank."""
+    on_load = _WATCHING.format("\n        ".join(statements)) + more
+    return faulty.remote(faulty.faulty_model(job.model, job.folder / "faulty", "pass", on_load))
+
+
+def make_reward_model(folder, source):
+    import transformers
+
+    transformers.set_seed(1)
+    transformers.AutoModelForSequenceClassification.from_pretrained(source, num_labels=1).save_pretrained(folder)
+    tiny.make_tokenizer().save_pretrained(folder)
+    return folder
 
 
 def prompts(count, chat=False, first=0):

@@ -8,14 +8,13 @@ import pytest
 import transformers
 
 from support import tiny
-from support.grpo import GROUP, grpo_spec, plain_grpo, prompts
+from support.grpo import GROUP, PEFT, answers_in, grpo_spec, make_reward_model, plain_grpo, prompts
 from support.local import TUNEGUARD, LocalJob
 from support.methods import LORA, method_rows
 from support.reference import assert_same_training, evaluated, read_result
 from tuneguard_trainer.builder.recipe import method_named
 
 EXAMPLE = Path(__file__).parents[2] / "examples/grpo/job.yaml"
-PEFT = {"r": LORA["r"], "lora_alpha": LORA["alpha"], "lora_dropout": 0}
 FSDP, ZERO2, ZERO3 = {"strategy": "fsdp"}, {"strategy": "deepspeed", "zeroStage": 2}, {"strategy": "deepspeed"}
 SHARED = ("reward", "reward_std", "frac_reward_zero_std", "entropy", "kl", "num_tokens", "rewards/brief/mean")
 SHARED += tuple(f"completions/{name}" for name in ("mean_length", "max_length", "clipped_ratio"))
@@ -23,13 +22,6 @@ SHARED += tuple(f"completions/{name}" for name in ("mean_length", "max_length", 
 
 def cell(name, distributed, lora, always=True, **args):
     return pytest.param(distributed, lora, args, id=name, marks=() if always else pytest.mark.exhaustive)
-
-
-def make_reward_model(folder, source):
-    transformers.set_seed(1)
-    transformers.AutoModelForSequenceClassification.from_pretrained(source, num_labels=1).save_pretrained(folder)
-    tiny.make_tokenizer().save_pretrained(folder)
-    return folder
 
 
 @pytest.mark.parametrize(
@@ -103,15 +95,44 @@ def test_a_reward_that_favours_no_answer_is_told_and_the_best_step_is_that_of_th
     (job.folder / "rewards.py").write_text(
         "def recorded(completions, trainer_state, log_metric, **_):\n"
         "    log_metric('asked', len(completions))\n"
-        "    return [-abs(trainer_state.global_step - 2)] * len(completions)"
+        "    log_metric('entropy', -1)\n"
+        "    step = trainer_state.global_step\n"
+        "    return [None if step == 4 else -abs(step - 2)] * len(completions)"
     )
     job.run(**spec)
 
     result = read_result(job.output)
-    assert (job.status["exportedStep"], result.logged("eval_reward")) == (2, [-1, 0, -1, -2])
+    assert (job.status["exportedStep"], result.logged("eval_reward")) == (2, [-1, 0, -1])
+    assert (result.logged("rewards/entropy"), min(result.logged("entropy")) > 5) == ([-1] * 4, True)
     assert (result.logged("asked"), result.logged("eval_asked")) == ([3 * GROUP] * 4, [3] * 4)
     idle = next(each for each in job.status["conditions"] if each["type"] == "LossAtZero")
     assert idle["message"].startswith("Since step 1, no answer that is trained on has scored better")
+
+
+@pytest.mark.parametrize(
+    "kind", ["gpt2", "rwkv", *(pytest.param(each, marks=pytest.mark.exhaustive) for each in ("mamba", "mistral"))]
+)
+def test_the_answers_depend_neither_on_padding_nor_on_dropout_nor_on_the_models_generation_config(tmp_path, kind):
+    sizes = {"vocab_size": tiny.VOCABULARY, "hidden_size": 32, "num_hidden_layers": 2, "eos_token_id": 1}
+    sizes |= {
+        "gpt2": {"n_head": 2},
+        "mistral": {"num_attention_heads": 2, "num_key_value_heads": 1, "sliding_window": 5, "intermediate_size": 32},
+    }.get(kind, {})
+    found = []
+    for name, budget, inherited in (("whole", None, {}), ("cut", 30, {"max_time": 1e-4, "no_repeat_ngram_size": 1})):
+        transformers.set_seed(0)
+        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **sizes))
+        for weight in model.parameters() if kind == "rwkv" else ():  # it starts with layers that add nothing
+            weight.data.normal_(std=0.3)
+        model.generation_config.update(**inherited)
+        model.save_pretrained(tmp_path / name / "model")
+        tiny.make_tokenizer().save_pretrained(tmp_path / name / "model")
+        job = LocalJob(tmp_path / name, tmp_path / name / "model")
+        job.run(**grpo_spec(job.folder, prompts(6), training={"tokenBudget": budget}))
+        found.append((answers_in(job.folder), read_result(job.output).logged("grad_norm")))
+    (whole, norms), (cut, cut_norms) = found
+    assert (cut, cut_norms) == (whole, pytest.approx(norms, rel=1e-4))
+    assert any("does not ignore padding" in each for each in job.status.get("warnings", [])) == (kind == "rwkv")
 
 
 @pytest.mark.hub

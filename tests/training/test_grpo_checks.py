@@ -12,15 +12,18 @@ import torch
 import trl
 
 from support import tiny
-from support.grpo import prompts
+from support.grpo import make_reward_model, prompts
 from support.jobs import manifest
 from tuneguard.api.base import BadInput
 from tuneguard.api.spec import GRPO_DEFAULTS
 from tuneguard.api.validation import parse_job
+from tuneguard.local.inputs import Inputs
+from tuneguard.storage.output import OutputFolder
 from tuneguard_trainer.engine.slicing.costs import GenerationCost
 from tuneguard_trainer.engine.slicing.generation import GenerationLimits, plan_generation
 from tuneguard_trainer.plan.planner import make_plan
 from tuneguard_trainer.rollout.draws import Draws
+from tuneguard_trainer.worker.origin import reward_digests
 
 pytestmark = pytest.mark.usefixtures("unpatched_trl")
 
@@ -54,7 +57,7 @@ def test_the_defaults_that_the_controller_counts_with_are_trls():
 
 
 def test_a_function_is_called_once_with_a_group_and_with_the_columns_of_all_rows(grpo):
-    rows = [{"question": "why", "system": "red", "Answer": [1, 2]}, {"question": "and", "only_here": True}]
+    rows = [{"question": "why", "topic": "red", "Answer": [1, 2]}, {"question": "and", "only_here": True}]
     found = grpo(rows=rows, args={"num_generations": 2}, dataset={"columns": {"prompt": "question"}})
     (call,) = grpo.calls()
     assert (call["prompts"], call["Answer"], call["only_here"]) == (["why"] * 2, [[1, 2]] * 2, [None] * 2)
@@ -116,6 +119,7 @@ def test_numbers_come_in_any_usual_form(grpo, value):
     [
         (returning("[int(each) for each in completions]"), 5, "failed: ValueError: invalid literal"),
         (returning("exit(0)"), 5, "failed: SystemExit"),
+        (returning("[0] * 10**15"), 5, "failed: MemoryError"),
         (returning("[1.0]"), 3, "returned 1 value for 8 completions"),
         (returning("[math.nan] * count"), 3, "returned nan for the completion 'The answer is 42.'"),
         (returning("[1e39] * count"), 3, "returned 1e+39"),
@@ -147,6 +151,42 @@ def test_a_function_can_come_from_a_module_or_use_the_file_beside_it(grpo, tmp_p
         rewards=["rewards.py:score", "trl.rewards:think_format_reward"],
     )
     assert len(grpo.calls()) == 1
+    job = parse_job(manifest(method="grpo", rewards=["rewards.py:score", "model"]))
+    read = Inputs(job, tmp_path, OutputFolder(tmp_path / "out")).files()["rewards"]  # which `submit` copies
+    assert {"rewards.py", "beside_rewards.py", "model/config.json"} <= read.keys()
+
+    (tmp_path / "json.py").write_text("")
+    with pytest.raises(BadInput, match=r"json\.py has the name of a module that is in use"):
+        grpo("import json")
+
+
+def test_a_change_anywhere_in_a_reward_changes_its_digest(tmp_path):
+    judge = make_reward_model(tmp_path / "judge", tiny.make_model(tmp_path / "wide", vocab_size=8192))
+    (tmp_path / "rewards.py").write_text("def score(**_):\n    import helping")
+    (tmp_path / "helping.py").write_text("")
+    spec = parse_job(manifest(method="grpo", rewards=["rewards.py:score", "judge"])).spec
+    before, weights = reward_digests(spec, tmp_path, None), judge / "model.safetensors"
+    (tmp_path / "helping.py").write_text("more = 1")
+    weights.write_bytes(weights.read_bytes()[:-8] + bytes(8))
+    assert [before[name] != digest for name, digest in reward_digests(spec, tmp_path, None).items()] == [True, True]
+
+
+def test_what_the_model_is_not_shown_and_dropout_that_is_off_are_told(grpo):
+    shown, dropout = grpo(rows=[{"prompt": "why", "input": "red"}], lora={"dropout": 0.2}).warnings
+    assert "the column 'input', which the reward functions get and the model is not shown" in shown
+    assert dropout.startswith("lora.dropout has no effect")
+    with pytest.raises(BadInput, match=r"dataset\.columns\.completion does not apply to grpo"):
+        grpo(dataset={"columns": {"completion": "target"}})
+    with pytest.raises(BadInput, match="cast_lm_head_to_fp32: TRL cannot do that with lora"):
+        grpo(args={"cast_lm_head_to_fp32": True}, lora={})
+
+
+def test_a_rope_that_would_change_with_the_slices_is_refused(grpo, tmp_path):
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    tiny.make_model(tmp_path / "model", rope_parameters=rope, max_position_embeddings=64)
+    assert grpo().max_length == 64
+    with pytest.raises(BadInput, match=r"would depend on the slices\. Set training\.maxLength to 64"):
+        grpo(training={"maxLength": 100})
 
 
 @pytest.mark.parametrize(
@@ -174,6 +214,8 @@ def test_a_reward_that_is_not_there_is_refused(grpo, rewards, message):
         ({"use_vllm": True}, "use_vllm cannot be True"),
         ({"generation_kwargs": {"no_repeat_ngram_size": 2}}, "generation_kwargs cannot have 'no_repeat_ngram_size'"),
         ({"generation_kwargs": {"bad_words_ids": ["cat"]}}, "generation_kwargs: `bad_words_ids` has to be"),
+        ({"generation_kwargs": {"sequence_bias": [[[999], 2]]}}, "generation_kwargs: the model has no token 999"),
+        ({"cache_implementation": "quantized"}, "cache_implementation cannot be 'quantized'"),
         ({"num_generations": 1}, "num_generations must be a whole number of 2 or more"),
         ({"max_completion_length": "64"}, "max_completion_length must be a whole number"),
         ({"temperature": 0}, "temperature must be a number above 0"),

@@ -4,36 +4,14 @@ import json
 
 import pytest
 
-from support import faulty, tiny
+from support import tiny
 from support.folders import report
-from support.grpo import GROUP, REWARDS, answers_in, grpo_spec, prompts
+from support.grpo import GROUP, REWARDS, answers_in, grpo_spec, prompts, troubled
 from support.local import LocalJob
 from support.reference import assert_same_training, read_result, read_weights
 
 ROWS = prompts(15)
 LATE = {"rehearse": False}
-# `length` counts the cache too.
-_WATCHING = """
-def watch(module, args, given):
-    mailbox = json.loads(os.environ["TUNEGUARD_LAUNCH"])["mailbox"]
-    heartbeat = json.load(open(f"{{mailbox}}/rank-{{os.environ.get('RANK', 0)}}.json"))
-    stage, step = heartbeat.get("slice", {{}}).get("stage"), heartbeat["progress"]["step"] + 1
-    step *= not heartbeat["rehearsing"]
-    is_last_rank = int(os.environ.get("RANK", 0)) == int(os.environ.get("WORLD_SIZE", 1)) - 1
-    if heartbeat["activity"] == "train" and is_last_rank:
-        rows, length = given["input_ids"].shape
-        length += given["cache"].get_seq_length() if given.get("cache") else 0
-        decoding = stage == "generation" and given["input_ids"].shape[1] == 1
-        refuse, kill = lambda: torch.empty(2**60, dtype=torch.uint8), lambda: os.kill(os.getpid(), signal.SIGKILL)
-        {}
-
-self.model.register_forward_pre_hook(watch, with_kwargs=True)
-"""
-
-
-def troubled(job, *statements, more=""):
-    on_load = _WATCHING.format("\n        ".join(statements)) + more
-    return faulty.remote(faulty.faulty_model(job.model, job.folder / "faulty", "pass", on_load))
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,9 @@ from pathlib import Path
 
 from tuneguard.api.base import Record
 from tuneguard.api.job import FineTuneJob
+from tuneguard.api.rewards import Reward
 from tuneguard.storage.output import OutputFolder, read_record, replace_file
+from tuneguard.storage.python_files import imported_beside
 
 _NOT_TRAINED_FROM = (".md", ".yaml", ".yml", ".log", ".html")
 _PROGRAMS = (".py", ".sh")
@@ -103,11 +105,7 @@ class Inputs:
             "model.chatTemplate": [*self._existing(template), *self._of_model(template)],
             **{field: self._of_data(each.train) for field, each in spec.dataset.ingredients.items()},
             "dataset.eval": self._of_data(spec.dataset.eval),
-            "rewards": [
-                path
-                for it in spec.named_rewards
-                for path in (*self._existing(it.location), *self._of_model(it.location))
-            ],
+            "rewards": [path for each in spec.named_rewards for path in self._of_reward(each)],
             "script": self._existing(spec.script or ""),
             # The program itself, if its path is absolute, is an interpreter that may be upgraded.
             "command": self._existing(*(word for word in spec.command or [] if not word.startswith("/"))),
@@ -131,6 +129,11 @@ class Inputs:
             folders += [str(config["base_model_name_or_path"])] if name else []
         for folder in folders:
             yield from self._within(folder, "*")
+
+    def _of_reward(self, reward: Reward) -> Iterator[Path]:
+        yield from () if reward.function else self._of_model(reward.location)
+        for path in self._existing(reward.location):
+            yield from (path, *imported_beside(path).values())
 
     def _of_data(self, location: str | None) -> Iterator[Path]:
         if location and "://" not in location:

@@ -37,7 +37,7 @@ def why_not_flat(recipe: Recipe, model: torch.nn.Module) -> str | None:
     for name, reason in _NEEDS_PADDING.items():
         if recipe.args.get(name) and name not in recipe.method.unused_args:
             return f"training.args.{name} is set, and {reason}"
-    if (most := rescales_positions_above(model)) and first_settings(recipe.spec).max_length > most:
+    if (most := rescales_positions_above(recipe.base.config)) and first_settings(recipe.spec).max_length > most:
         return f"a row of over {most:,} tokens would change the model's RoPE for the shorter rows beside it"
     return cannot_be_flat(model)
 

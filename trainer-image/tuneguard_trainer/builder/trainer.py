@@ -37,9 +37,9 @@ def build_config(
         args |= {"eval_strategy": "steps", "eval_steps": args.get("eval_steps", len(schedule))}
     if recipe.method.best_metric != "loss" and args.get("lr_scheduler_type") in FOLLOWING_A_METRIC:
         args.setdefault("metric_for_best_model", recipe.method.best_metric)
-    if keeps_best(spec):  # Trainer takes more to be better, for any metric but a loss
+    if keeps_best(spec):  # Trainer takes more to be better, unless the metric is a loss
         metric = args.setdefault("metric_for_best_model", recipe.method.best_metric)
-        args.setdefault("greater_is_better", not metric.endswith(("loss", "mae")))
+        args.setdefault("greater_is_better", not metric.endswith(("loss", "mae", "clipped_ratio", "zero_std")))
     args.pop("assistant_only_loss", None)  # it is in the labels already, and TRL refuses it for tokenized rows
     mixed = spec.model.master_weights
     owned = {

@@ -9,7 +9,7 @@ from tuneguard_trainer.builder.recipe import Recipe
 from tuneguard_trainer.checks.libraries import missing_libraries, unknown_libraries
 from tuneguard_trainer.checks.model import head_faults, model_faults, tokenizer_faults, weightless_model
 from tuneguard_trainer.checks.options import option_faults
-from tuneguard_trainer.checks.rewards import try_rewards
+from tuneguard_trainer.checks.rewards import answer_faults, try_rewards
 from tuneguard_trainer.data.classes import MULTI_LABEL, REGRESSION
 from tuneguard_trainer.data.rows import Data
 from tuneguard_trainer.models.adapters import lora_in_effect, settings_at_odds
@@ -54,6 +54,7 @@ def examine(
         recipe.configure_head(data.classes, tokenizer.pad_token_id)
         faults.extend(head_faults(base))
         if spec.rewards:
+            faults.extend(answer_faults(recipe, data))
             try_rewards(recipe, data, inputs, same_libraries)
     if build_model:
         with faults.noted():

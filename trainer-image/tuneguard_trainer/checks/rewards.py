@@ -1,6 +1,7 @@
-"""Tries a job's rewards on its first prompt, with a made-up answer."""
+"""For a job that learns from its own answers: checks what those depend on, and tries its rewards."""
 
 import sys
+from collections.abc import Iterator
 from contextlib import redirect_stdout
 from pathlib import Path
 
@@ -11,13 +12,26 @@ from tuneguard_trainer.builder.recipe import Recipe
 from tuneguard_trainer.checks.model import head_faults
 from tuneguard_trainer.data.prompts import columns_of
 from tuneguard_trainer.data.rows import Data
+from tuneguard_trainer.models.flat_rows import rescales_positions_above
 from tuneguard_trainer.rollout.answers import Answer
 from tuneguard_trainer.rollout.frozen import find_reward_models
 from tuneguard_trainer.rollout.functions import Logged, RewardFunction
+from tuneguard_trainer.rollout.options import dropout_warnings
 from tuneguard_trainer.runtime.faults import Faults
 from tuneguard_trainer.runtime.user_warnings import warn
 
 MADE_UP_ANSWER = "The answer is 42."
+
+
+def answer_faults(recipe: Recipe, data: Data) -> Iterator[str]:
+    for each in dropout_warnings(recipe.spec):
+        warn(each)
+    longest = max(int(rows.cut_lengths[0].max()) for rows in (data.train, data.eval) if rows)
+    if (most := rescales_positions_above(recipe.base.config)) and longest > most:
+        yield (
+            f"A prompt with its answer can have {longest:,} tokens. Beyond {most:,}, this model changes its RoPE for "
+            f"all rows of a slice, so the answers would depend on the slices. Set training.maxLength to {most}"
+        )
 
 
 def try_rewards(recipe: Recipe, data: Data, inputs: Path, same_libraries: bool) -> None:

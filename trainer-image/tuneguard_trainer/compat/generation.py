@@ -19,8 +19,11 @@ def require_usable(model: Any, config: GenerationConfig) -> None:
     try:
         config.temperature, config.repetition_penalty = float(config.temperature), float(config.repetition_penalty)
         config.sequence_bias = config.sequence_bias and [[ids, float(bias)] for ids, bias in config.sequence_bias]
+        named = [*(ids for ids, _ in config.sequence_bias or ()), *(config.bad_words_ids or ())]
         model._prepare_special_tokens(trial := copy.deepcopy(config), device="cpu")
         model._get_logits_processor(trial, input_ids_seq_length=1, device="cpu")
+        if (token := max(map(max, named), default=0)) >= model.config.get_text_config().vocab_size:
+            raise ValueError(f"the model has no token {token}")
     except (TypeError, ValueError, LookupError) as error:
         raise ValueError(f"training.args.generation_kwargs: {error}") from error
 

@@ -14,7 +14,7 @@ from tuneguard.api.base import BadInput
 from tuneguard.api.spec import DEFAULT_MAX_LENGTH, Spec
 from tuneguard_trainer.data.chat.marks import Conversation, unmarked
 from tuneguard_trainer.data.chat.template import notes_of
-from tuneguard_trainer.data.columns import Columns
+from tuneguard_trainer.data.columns import PROMPTS, Columns
 from tuneguard_trainer.data.encoder import Draft, Encoder, untrained_input
 from tuneguard_trainer.data.records import Cell, Record, text_of, usual
 from tuneguard_trainer.data.rows import Data, Prepared, Rows
@@ -26,6 +26,8 @@ from tuneguard_trainer.runtime.user_warnings import warn
 _ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 _MEDIA = ("image", "images", "audio", "audios", "video", "videos")
 _SPELLS_A_VALUE = re.compile(r"(?i)\s*([-+]?[\d.]+|true|false|\[.*\]|\{.*\})\s*")
+_OF_A_PROMPT = (*PROMPTS, "system", "system_prompt", "tools", "functions", "chat_template_kwargs")
+_NOT_SHOWN = "have the column {!r}, which the reward functions get and the model is not shown"
 _AS_TEXT = "have a value in the column {!r} that reaches the reward functions as text"
 
 
@@ -40,8 +42,9 @@ class PromptShaper(Shaper):
 
     def shape(self, written: Record) -> tuple[str, Record, list[str]]:
         """No column is unused, since a reward function may read any."""
-        name, record, _ = super().shape(written)
-        others, notes = {}, []
+        name, record, unused = super().shape(written)
+        others = {}
+        notes = [_NOT_SHOWN.format(key) for key in _OF_A_PROMPT if any(f"column {key!r}" in each for each in unused)]
         for key, value in written.items():
             if key in _ARGUMENTS and key not in self.columns.values():
                 raise BadInput(f"the column {key!r} has the name of an argument that reward functions get. Rename it")

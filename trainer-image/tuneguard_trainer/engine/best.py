@@ -16,7 +16,8 @@ from tuneguard_trainer.runtime.user_warnings import warn
 def note_if_best(trainer: Trainer, context: Context, control: TrainerControl, metrics: dict[str, float]) -> None:
     """A best step is saved, and its checkpoint is kept."""
     args, state, resumed = trainer.args, trainer.state, context.resumed
-    value = metrics[f"eval_{args.metric_for_best_model.removeprefix('eval_')}"]
+    name = f"eval_{args.metric_for_best_model.removeprefix('eval_')}"
+    value = metrics.get(name, math.nan) if context.spec.rewards else metrics[name]  # a reward may apply to no row
     sign, step = 1 if args.greater_is_better else -1, state.global_step
     if step and math.isfinite(value) and (state.best_metric is None or sign * value > sign * state.best_metric):
         if resumed and resumed.manifest.step == step:  # an evaluation that it owed

@@ -1,4 +1,4 @@
-"""Tests whether the loaded model keeps rows apart when they lie end to end. Many do not, and say nothing."""
+"""Tests whether the loaded model keeps rows apart when they lie end to end, and whether it ignores padding."""
 
 from contextlib import nullcontext
 
@@ -33,15 +33,26 @@ def why_flat_fails(trainer: Trainer, dtype: torch.dtype) -> str | None:
     return None
 
 
+def sees_padding(trainer: Trainer) -> bool:
+    """On the left of a row. Every rank calls this."""
+    trainer.model_wrapped.eval()
+    after_one, after_other = (_last_states(trainer, [each + _LAST_ROW], len(each)) for each in (_ROW, _OTHER_ROW))
+    reshard(trainer.model)
+    is_exact = trainer.args.mixed_precision == "no" and trainer.model.dtype is torch.float32
+    return distance(after_one, after_other) > (_SHIFT if is_exact else _HALF_SHIFT)
+
+
 @torch.no_grad()
-def _last_states(trainer: Trainer, rows: list[list[int]]) -> torch.Tensor:
+def _last_states(trainer: Trainer, rows: list[list[int]], padding: int = 0) -> torch.Tensor:
     """The last row's final hidden states. Several rows are laid flat, and a single one takes the model's own path."""
     plain, states = without_adapter(trainer.model), []
     ids = torch.tensor(rows, device=trainer.args.device)
+    mask = torch.ones_like(ids)
+    mask[:, :padding] = 0
     head = {} if plain.get_output_embeddings() is None else {"labels": ids, "fused_lm_head": True}
     with (
         plain.base_model.register_forward_hook(lambda _, __, output: states.append(output[0])),
         laid_flat(trainer.model) if len(rows) > 1 else nullcontext(),
     ):
-        trainer.model_wrapped(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False, **head)
+        trainer.model_wrapped(input_ids=ids, attention_mask=mask, use_cache=False, **head)
     return torch.cat(states)[0, -len(_LAST_ROW) :].float() if states else torch.tensor([[torch.nan]])

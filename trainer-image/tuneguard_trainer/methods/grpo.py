@@ -1,15 +1,14 @@
 """Group relative policy optimization: the model answers each prompt several times, and learns from the better ones."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, partial
-from itertools import chain
+from functools import partial
 from typing import cast
 
 import numpy as np
 import torch
 from transformers import PreTrainedModel
 from trl import GRPOConfig, GRPOTrainer
-from trl.trainer.utils import print_prompt_completions_sample
 
 from tuneguard.api.records import Activity
 from tuneguard.api.spec import Spec
@@ -41,6 +40,7 @@ class Sample(Row):
 
 class Grpo(SlicedTrainer, GrpoInternals, GRPOTrainer):
     scorer: Scorer
+    _show_answers: Callable[[int, int | None], None] | None = None
 
     def run_step(self, source: Rows, numbers: list[int], activity: Activity) -> tuple[list[Row], list[Measured]]:
         """Each stage is retried by itself, so an OOM in the update keeps the answers and their rewards."""
@@ -67,29 +67,22 @@ class Grpo(SlicedTrainer, GrpoInternals, GRPOTrainer):
         self.has_signal = any(advantage and row.first.trained for row, advantage in zip(rows, advantages, strict=True))
         if context.ranks.is_leader:
             names = [each.name for each in context.spec.named_rewards]
-            measured += figures.of_answers(list(map(len, drawn)), cut_off) + figures.of_rewards(
-                names, scores, judged, logged
-            )
+            measured += figures.of_answers(list(map(len, drawn)), cut_off)
+            measured += figures.of_rewards(names, scores, judged, logged)
             if self.args.log_completions and activity is Activity.TRAIN:
-                self._last_answers = (
-                    answers,
-                    dict(zip(names, scores.flatten(0, 1).T.tolist(), strict=True)),
-                    advantages,
-                    logged,
-                )
+                self._show_answers = partial(figures.show, answers, names, scores, judged, logged)
         return samples, measured
 
     def rehearse_stages(self, source: Rows, numbers: list[int], activity: Activity) -> None:
         retrier, limit = self.engine.retrier, cast(Prompts, source).answer_limit
         requests = self._requests(source.take(numbers), numbers, activity)
         retrier.run(partial(self._generator.rehearse, requests, limit, activity))
-        retrier.run(
-            partial(self.scorer.rehearse, source.at_their_longest(numbers * self._group_size(activity)), activity)
-        )
+        answered = source.at_their_longest(numbers * self._group_size(activity))
+        retrier.run(partial(self.scorer.rehearse, answered, activity))
 
-    @cached_property
-    def _generator(self) -> Generator:
-        return Generator(self)
+    def model_is_wrapped(self) -> None:
+        super().model_is_wrapped()
+        self._generator = Generator(self)
 
     def _group_size(self, activity: Activity) -> int:
         return int(self.num_generations if activity is Activity.TRAIN else self.num_generations_eval)
@@ -129,18 +122,8 @@ class Grpo(SlicedTrainer, GrpoInternals, GRPOTrainer):
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         super().log(logs, start_time)
-        if "loss" in logs and (last := vars(self).pop("_last_answers", None)):
-            answers, rewards, advantages, logged = last
-            extra = {name: list(chain(*(each.extra[name] for each in logged))) for name in logged[-1].extra}
-            print_prompt_completions_sample(
-                [each.record["prompt"] for each in answers],
-                [each.completion for each in answers],
-                rewards,
-                advantages,
-                self.state.global_step,
-                self.args.num_completions_to_print,
-                {name: values for name, values in extra.items() if len(values) == len(answers)},
-            )
+        if "loss" in logs and self._show_answers:
+            self._show_answers(self.state.global_step, self.args.num_completions_to_print)
 
 
 def _row(answer: Answer, is_masked: bool) -> Row:
@@ -154,10 +137,14 @@ def _check_options(spec: Spec, base: BaseModel) -> None:
     faults.refuse()
 
 
-def _whole_groups(spec: Spec) -> dict[str, object]:
-    """TRL checks that its batches hold those. They are not used."""
-    in_evaluation = spec.training.args.get("num_generations_eval") or spec.group_size
-    return {"per_device_train_batch_size": spec.group_size, "per_device_eval_batch_size": in_evaluation}
+def _owned_args(spec: Spec) -> dict[str, object]:
+    """TRL wants whole groups in its unused batches. Dropout would make the answers depend on the slices."""
+    args = spec.training.args
+    return {
+        "per_device_train_batch_size": spec.group_size,
+        "per_device_eval_batch_size": args.get("num_generations_eval") or spec.group_size,
+        "disable_dropout": args.get("disable_dropout") is not False,
+    }
 
 
 METHOD = Method(
@@ -167,7 +154,7 @@ METHOD = Method(
     classes=lambda *_: Classes([]),
     metrics=(*figures.METRICS, "entropy"),
     best_metric="reward",
-    owned_args=_whole_groups,
+    owned_args=_owned_args,
     unused_args=options.UNUSED,
     check=_check_options,
     flat=True,

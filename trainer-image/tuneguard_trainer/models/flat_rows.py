@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch.nn.functional import pad
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from tuneguard_trainer.compat.attention import attention_of, takes_any_attention
 from tuneguard_trainer.data.tokens import IGNORED
@@ -35,9 +35,9 @@ def cannot_be_flat(model: Any) -> str | None:
     return None
 
 
-def rescales_positions_above(model: Any) -> int | None:
+def rescales_positions_above(config: PreTrainedConfig) -> int | None:
     """LongRoPE and dynamic RoPE change for all of a batch once any row is longer than this."""
-    config = without_adapter(model).config.get_text_config()
+    config = config.get_text_config()
     given = getattr(config, "rope_parameters", None) or {}
     for rope in (given, *(each for each in given.values() if isinstance(each, dict))):
         if rope.get("rope_type") == "longrope":

@@ -4,10 +4,11 @@ import math
 from statistics import fmean
 
 import torch
-from trl.trainer.utils import nanstd
+from trl.trainer.utils import nanstd, print_prompt_completions_sample
 
 from tuneguard_trainer.engine.trainer import Measured
 from tuneguard_trainer.rollout.advantages import Judgement
+from tuneguard_trainer.rollout.answers import Answer
 from tuneguard_trainer.rollout.functions import Logged
 
 EXTREMES = {"completions/min_length": min, "completions/max_length": max}
@@ -19,6 +20,11 @@ METRICS = (
     "completions/clipped_ratio",
     *EXTREMES,
 )
+_OTHERS = (
+    *("loss", "policy_loss", "entropy", "entropy_coef", "kl", "grad_norm", "learning_rate"),
+    *("step", "epoch", "tokens", "num_tokens", "padded_tokens", "seconds", "runtime"),
+)
+"""A function's own metric of such a name goes under rewards/."""
 
 
 def of_answers(lengths: list[int], cut_off: list[bool]) -> list[Measured]:
@@ -39,18 +45,32 @@ def of_rewards(names: list[str], scores: torch.Tensor, judged: Judgement, logged
             Measured(mean, values.nanmean().item(), count),
             Measured(spread, nanstd(values.flatten()).item(), count),
         ]
-    own = {each.name for each in found} | {
-        *METRICS,
-        "loss",
-        "step",
-        "epoch",
-        "learning_rate",
-        "grad_norm",
-        "tokens",
-        "seconds",
-    }
+    own = {*METRICS, *_OTHERS, *(each.name for each in found)}
     for each in logged:
         for name, told in each.metrics.items():
             taken = name in own or name.startswith("eval_")
             found.append(Measured(f"rewards/{name}" if taken else name, fmean(told), len(told)))
     return [each for each in found if each.items and not math.isnan(each.value)]
+
+
+def show(
+    answers: list[Answer],
+    names: list[str],
+    scores: torch.Tensor,
+    judged: Judgement,
+    logged: list[Logged],
+    step: int,
+    most: int | None,
+) -> None:
+    """Prints TRL's table of completions."""
+    columns = dict.fromkeys(name for each in logged for name in each.extra)
+    extra = {name: [value for each in logged for value in each.extra[name]] for name in columns}
+    print_prompt_completions_sample(
+        [each.record["prompt"] for each in answers],
+        [each.completion for each in answers],
+        dict(zip(names, scores.flatten(0, 1).T.tolist(), strict=True)),
+        judged.advantages.flatten().tolist(),
+        step,
+        most,
+        {name: values for name, values in extra.items() if len(values) == len(answers)},
+    )

@@ -27,12 +27,12 @@ from tuneguard_trainer.runtime.user_warnings import warn
 
 
 class RewardModel:
-    def __init__(self, entry: str, spec: Spec, inputs: Path) -> None:
+    def __init__(self, entry: str, spec: Spec, inputs: Path, revision: str | None) -> None:
         """Reads no weights."""
         self.entry = entry
         with self.as_subject():
             named = Model.model_construct(name=entry, trust_remote_code=spec.model.trust_remote_code)
-            self.base = base = find_model(named, inputs, None)
+            self.base = base = find_model(named, inputs, revision)
             if not (base.adapter_task == SEQ_CLS.task if base.adapter else base.config.num_labels == 1):
                 raise BadInput("model.name is no reward model, which gives a text one score. method: reward trains one")
             self._tokenizer = base.load_tokenizer(None, None)
@@ -69,12 +69,13 @@ class RewardModel:
         return Row(tokens)
 
 
-def find_reward_models(spec: Spec, inputs: Path) -> dict[str, RewardModel]:
+def find_reward_models(spec: Spec, inputs: Path, revisions: dict[str, str] | None = None) -> dict[str, RewardModel]:
+    """`revisions` pins those from the Hub, by name."""
     named = [each for each in spec.named_rewards if each.function is None]
     for each in named:
         if each.is_file:
             raise BadInput(f"rewards: {each} is a file. Name its function, as in {each}:correct")
-    return {each.location: RewardModel(each.location, spec, inputs) for each in named}
+    return {each.location: RewardModel(each.location, spec, inputs, (revisions or {}).get(each.name)) for each in named}
 
 
 def copies_reference(spec: Spec, base: BaseModel) -> bool:

@@ -24,6 +24,7 @@ from tuneguard.api.base import BadInput
 from tuneguard.api.rewards import Reward
 from tuneguard.api.spelling import did_you_mean
 from tuneguard.storage.manifests import checksum
+from tuneguard.storage.python_files import imported_beside
 from tuneguard_trainer.rollout.answers import Answer
 from tuneguard_trainer.runtime.errors import is_out_of_memory
 
@@ -61,13 +62,21 @@ class RewardFunction:
         self._place = code and f"{code.co_filename}, line {code.co_firstlineno}"
 
     def __call__(
-        self, answers: list[Answer], columns: Sequence[str], state: TrainerState, logged: Logged
+        self,
+        answers: list[Answer],
+        columns: Sequence[str],
+        state: TrainerState,
+        logged: Logged,
+        divisible: bool = False,
     ) -> list[float]:
-        """NaN stands for a None, with which a function says that it does not apply to an answer."""
+        """NaN stands for a None, with which a function says that it does not apply to an answer.
+
+        If the answers are `divisible`, running out of memory is left to the remedies.
+        """
         given = {name: [each.record.get(name) for each in answers] for name in columns}
         given["prompts"] = [each.record["prompt"] for each in answers]
         given["completions"], given["completion_ids"] = [it.completion for it in answers], [it.ids for it in answers]
-        with self._blamed("failed"):
+        with self._blamed("failed", divisible):
             returned = self._function(
                 **copy.deepcopy(given),  # a function may change what it gets
                 trainer_state=state,
@@ -104,11 +113,11 @@ class RewardFunction:
         return BadInput(f"{self._subject} ({place or self._place or self._file}) {what}")
 
     @contextmanager
-    def _blamed(self, what: str) -> Iterator[None]:
+    def _blamed(self, what: str, may_run_out: bool = False) -> Iterator[None]:
         try:
             yield
         except (Exception, SystemExit) as error:
-            if is_out_of_memory(error):
+            if may_run_out and is_out_of_memory(error):
                 raise
             lines = [each.lineno for each in traceback.extract_tb(error.__traceback__) if each.filename == self._file]
             lines += [error.lineno] if isinstance(error, SyntaxError) and error.filename == self._file else []
@@ -122,6 +131,13 @@ def _run_file(path: str, content: str) -> ModuleType:
     found = spec_from_file_location(f"tuneguard_rewards_{content}", path)
     assert found is not None
     module = sys.modules[found.name] = module_from_spec(found)
-    sys.path.append(str(Path(path).parent))
-    exec(compile(Path(path).read_bytes(), path, "exec"), vars(module))  # cached bytecode could hide a quick edit
+    for name, beside in imported_beside(Path(path)).items():
+        if name in sys.modules and not beside.samefile(other := sys.modules[name].__file__ or sys.executable):
+            raise ImportError(f"{beside} has the name of a module that is in use ({other}). Rename it")
+    sys.path.insert(0, folder := str(Path(path).parent))
+    try:
+        exec(compile(Path(path).read_bytes(), path, "exec"), vars(module))  # cached bytecode could hide a quick edit
+    finally:  # from now on, it must hide no module that the libraries import
+        sys.path.remove(folder)
+        sys.path.append(folder)
     return module

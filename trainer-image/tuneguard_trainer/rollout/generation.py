@@ -13,18 +13,19 @@ from transformers import GenerationConfig, StoppingCriteriaList
 
 from tuneguard.api.records import Activity, SliceShape, Stage
 from tuneguard_trainer.compat.generation import drawing_with, kept_whole
+from tuneguard_trainer.compat.overriding import overriding
 from tuneguard_trainer.engine.engine import Engine
+from tuneguard_trainer.engine.flat_check import sees_padding
 from tuneguard_trainer.engine.slicing.generation import GenerationLimits, plan_generation
 from tuneguard_trainer.engine.trainer import SlicedTrainer
 from tuneguard_trainer.models.flat_rows import without_adapter
 from tuneguard_trainer.models.strategies import reshard
 from tuneguard_trainer.rollout.draws import Draws, Key
+from tuneguard_trainer.runtime.user_warnings import warn
 
 PASSES_BETWEEN_CHECKS = 16
 REHEARSED_PIECE = 64
 """The rehearsal fills the cache so many tokens at a time."""
-# The model's own generation config fills in whatever is not set. With these, an answer would depend on its padding.
-_PINNED = {"num_beams": 1, "num_return_sequences": 1, "min_length": 0, "no_repeat_ngram_size": 0}
 # cuDNN keeps a graph in host memory for each length that it meets, so growing answers would be a leak.
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -38,7 +39,10 @@ class Generator:
     def __init__(self, trainer: SlicedTrainer) -> None:
         self._trainer, self._engine = trainer, trainer.engine
         self._config: GenerationConfig = copy.deepcopy(trainer.generation_config)
-        self._config.update(**_PINNED, use_cache=True, return_dict_in_generate=False)
+        self._config.use_cache = True
+        self._may_pad = not any(self._engine.context.ranks.gather(sees_padding(trainer)))
+        if not self._may_pad:
+            warn("The model does not ignore padding, so it generates one answer at a time, which is slower.")
 
     def answers(self, requests: list[Request], limit: int, activity: Activity) -> list[list[int]]:
         """Every rank gets them all. An answer includes the token that ends it."""
@@ -64,13 +68,14 @@ class Generator:
         with self._generating(requests[0], limit, activity, gathered) as watch:
             self._announce(members, limit, activity)
             self._generate(members, watch, max_new_tokens=1)
-            self._generate(answered, watch, max_new_tokens=1, prefill_chunk_size=piece)
+            if getattr(self._trainer.model.config.get_text_config(), "num_attention_heads", 0):  # else nothing grows
+                self._generate(answered, watch, max_new_tokens=1, prefill_chunk_size=piece)
 
     def _plan(self, requests: list[Request], limit: int) -> tuple[list[list[list[int]]], bool]:
         engine = self._engine
         spec, lowered = engine.context.spec, engine.retrier.settings.generation_budget
         may_gather = spec.shards_weights and self._trainer.args.ds3_gather_for_generation and lowered is None
-        budget = min(filter(None, (lowered, spec.training.token_budget)), default=None)
+        budget = min(filter(None, (lowered, spec.training.token_budget)), default=None) if self._may_pad else 1
         limits = GenerationLimits(limit, budget, engine.generation_cost, may_gather)
         return plan_generation([len(each.prompt) for each in requests], engine.context.ranks.size, limits)
 
@@ -89,6 +94,8 @@ class Generator:
         with (
             kept_whole(trainer) if gathered else nullcontext(),
             trainer.model.get_input_embeddings().register_forward_pre_hook(watch.before_pass),
+            # The model's own would fill in what is not set, such as a time limit or a search with beams.
+            overriding(without_adapter(trainer.model), generation_config=GenerationConfig()),
             trainer.accelerator.autocast(),
             sdpa_kernel(_KERNELS),
         ):

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from tuneguard.api.spec import Spec
+from tuneguard.api.spec import Lora, Spec
 from tuneguard.api.spelling import did_you_mean
 from tuneguard_trainer.models.base import BaseModel
 
@@ -31,6 +31,7 @@ _CHOICES = {
     "scale_rewards": ("group", "batch", "none", True, False),
     "multi_objective_aggregation": ("sum_then_normalize", "normalize_then_sum"),
     "importance_sampling_level": ("token", "sequence"),
+    "cache_implementation": ("dynamic", "static"),
 }
 _LEAST = {"num_generations": 2, "num_generations_eval": 1, "max_completion_length": 1, "top_k": 0}
 _ABOVE_ZERO = {"temperature": float("inf"), "repetition_penalty": float("inf"), "top_p": 1}
@@ -57,9 +58,21 @@ def option_faults(spec: Spec, base: BaseModel) -> Iterator[str]:
     is_list = isinstance(weights, list) and all(isinstance(each, int | float) for each in weights)
     if weights is not None and not (is_list and len(weights) == len(rewards)):
         yield f"training.args.reward_weights must be a list with a number for each of rewards, so {len(rewards)} in all"
+    if args.get("cast_lm_head_to_fp32") and spec.lora and getattr(base.config, "tie_word_embeddings", False):
+        yield "training.args.cast_lm_head_to_fp32: TRL cannot do that with lora if the head is tied to the embedding"
+    for columns in (spec.dataset.columns, *(each.columns for each in spec.dataset.ingredients.values())):
+        for name in columns.to_dict().keys() - {"prompt", "messages", "text"} if columns else ():
+            yield f"dataset.columns.{name} does not apply to grpo. The reward functions get each column by its own name"
     for name, count in Counter(each.name for each in rewards).items():
         if count > 1:
             yield f"rewards: {count} are named {name}, so their metrics could not be told apart. Rename one"
+
+
+def dropout_warnings(spec: Spec) -> Iterator[str]:
+    if spec.training.args.get("disable_dropout") is False:
+        yield "With disable_dropout: false, the weights depend on the slices, and so do the answers of later steps."
+    elif spec.lora and spec.lora.dropout not in (0, Lora().dropout):
+        yield "lora.dropout has no effect: grpo trains without dropout, unless training.args.disable_dropout is false."
 
 
 def _refused(args: dict[str, Any], base: BaseModel) -> Iterator[str]:

@@ -113,7 +113,7 @@ class Scorer:
             self._context.reporter.begin(activity, shape, timed=False)
             try:
                 for entry, function in self._functions.items():
-                    scores[entry] += function(answers, columns_of(data), self._trainer.state, logged)
+                    scores[entry] += function(answers, columns_of(data), self._trainer.state, logged, len(part) > 1)
             except BadInput as error:
                 log.error("%s", error, exc_info=error.__cause__)
                 fault = str(error)

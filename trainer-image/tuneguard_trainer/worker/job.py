@@ -59,7 +59,7 @@ def run(launch: Launch, reporter: Reporter) -> None:
     context = Context.open(launch, reporter)
     spec, settings, ranks = context.spec, launch.attempt.settings, context.ranks
     recipe, data, origin = _read_job(context)
-    reward_models = find_reward_models(spec, launch.inputs)
+    reward_models = find_reward_models(spec, launch.inputs, origin.rewards)
     if spec.zero_stage and recipe.base.adapter_tokens:  # which the spec does not show
         reporter.cannot_shard_further()
     base, schedule = recipe.base, recipe.schedule(len(data.train))
@@ -135,7 +135,7 @@ def _read_job(context: Context) -> tuple[Recipe, Data, Origin]:
         # A model's own code runs once, when its weights are loaded. The adapter's targets are checked then too.
         builds = bool(spec.lora) and not base.trust_remote_code and not resumed
         data, _ = examine(recipe, read_data, launch.inputs, build_model=builds)
-        origin = origin_of(base, data.train.fingerprint, resumed, reward_digests(spec, launch.inputs))
+        origin = origin_of(base, data.train.fingerprint, resumed, reward_digests(spec, launch.inputs, resumed))
         return data.train.parts, data.eval.parts if data.eval else [], origin
 
     trained, evaluated, origin = context.ranks.on_leader(examined)

@@ -6,6 +6,7 @@ from tuneguard.api.base import BadInput
 from tuneguard.api.spec import Spec
 from tuneguard.storage.checkpoints import TRAINERS_FORMAT
 from tuneguard.storage.manifests import checksum
+from tuneguard.storage.python_files import imported_beside
 from tuneguard_trainer.checkpoints.store import RULES, Checkpoint, Origin
 from tuneguard_trainer.models.base import BaseModel
 from tuneguard_trainer.rollout.frozen import find_reward_models
@@ -35,11 +36,17 @@ def origin_of(base: BaseModel, data: str, resumed: Checkpoint | None, rewards: d
     return origin
 
 
-def reward_digests(spec: Spec, inputs: Path) -> dict[str, str]:
-    """By name. A function's is that of its whole file, and one from an installed module has none."""
-    models, named = find_reward_models(spec, inputs), spec.named_rewards
-    of_files = {each.name: checksum(inputs / each.location) for each in named if each.is_file}
-    return of_files | {each.name: models[each.location].base.fingerprint for each in named if not each.function}
+def reward_digests(spec: Spec, inputs: Path, resumed: Checkpoint | None) -> dict[str, str]:
+    """By name. A model from the Hub has its revision, and a function from an installed module has none."""
+    models, digests = find_reward_models(spec, inputs, resumed.manifest.origin.rewards if resumed else None), {}
+    for each in spec.named_rewards:
+        if each.location in models:
+            base = models[each.location].base
+            digests[each.name] = base.named_revision or base.weights_checksum()
+        elif each.is_file:
+            path = inputs / each.location
+            digests[each.name] = " ".join(map(checksum, (path, *imported_beside(path).values())))
+    return digests
 
 
 def _change(was: Origin, now: Origin) -> str | None:
