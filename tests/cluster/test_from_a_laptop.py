@@ -15,6 +15,7 @@ import yaml
 
 from support import faulty, tiny
 from support.cluster import CLAIM, JOBS, OPERATOR_IMAGE
+from support.grpo import grpo_spec, prompts
 from support.jobs import manifest, merged
 from support.local import COMPARABLE, LocalJob
 from support.reference import assert_same_training, distance, plain_trl, read_result, read_weights
@@ -177,6 +178,21 @@ def test_a_script_brings_its_files_and_a_job_that_cannot_is_not_left_behind(clus
 
     laptop.write(manifest("far", dataset={"train": "../train.jsonl"}))
     assert "dataset.train: a pod cannot reach ../train.jsonl" in laptop("submit", "job.yaml", expect=2)
+
+
+def test_grpo_on_two_pods_brings_its_rewards_and_ends_as_a_local_run(cluster, laptop, tiny_model):
+    spec = grpo_spec(laptop.folder, prompts(6), {"beta": 0}, rewards=["scoring.py:near"], lora={"r": 4})
+    (laptop.folder / "scoring.py").write_text("from rewards import near")
+    local = LocalJob(laptop.folder, shutil.copytree(tiny_model, laptop.folder / "grpo-base")).run(**spec)
+    cluster.add_volume("grpo-storage", "ReadWriteMany", create_claim=False)
+    on_cluster = {"model": {"name": "grpo-base"}, "distributed": {"nodes": 2}, "storage": {"storageClassName": ""}}
+    laptop.write(manifest("grpo", **merged(merged(COMPARABLE, spec), on_cluster)))
+    laptop("submit", "job.yaml", "--follow")
+    laptop("fetch", "grpo", "fetched")
+
+    assert cluster.status("grpo")["reward"] == local.status["reward"]
+    for name, weight in read_weights(local.output / "model").items():
+        assert read_weights(laptop.folder / "fetched")[name].allclose(weight, atol=1e-5), name
 
 
 @pytest.mark.exhaustive

@@ -162,11 +162,13 @@ def test_a_function_can_come_from_a_module_or_use_the_file_beside_it(grpo, tmp_p
 
 def test_a_change_anywhere_in_a_reward_changes_its_digest(tmp_path):
     judge = make_reward_model(tmp_path / "judge", tiny.make_model(tmp_path / "wide", vocab_size=8192))
-    (tmp_path / "rewards.py").write_text("def score(**_):\n    import helping")
-    (tmp_path / "helping.py").write_text("")
+    (tmp_path / "rewards.py").write_text("def score(**_):\n    from lib.first import helping")
+    (tmp_path / "lib").mkdir()
+    (tmp_path / "lib/first.py").write_text("from . import helping")
+    (tmp_path / "lib/helping.py").write_text("")
     spec = parse_job(manifest(method="grpo", rewards=["rewards.py:score", "judge"])).spec
     before, weights = reward_digests(spec, tmp_path, None), judge / "model.safetensors"
-    (tmp_path / "helping.py").write_text("more = 1")
+    (tmp_path / "lib/helping.py").write_text("more = 1")
     weights.write_bytes(weights.read_bytes()[:-8] + bytes(8))
     assert [before[name] != digest for name, digest in reward_digests(spec, tmp_path, None).items()] == [True, True]
 
