@@ -91,6 +91,8 @@ def assert_same_training(result, expected, before, loss_terms=0):
     print(f"distance from the reference: {apart:.1e} of the update")
     assert apart < 1e-3
     assert expected.logged("grad_norm")
+    norms = zip(result.logged("grad_norm"), expected.logged("grad_norm"), strict=False)
+    print(f"gradient norms differ by {max((abs(a - b) / (b or 1) for a, b in norms), default=0):.1e} at most")
     for key in ("grad_norm", "loss", "learning_rate"):
         rounding = 1e-5 * loss_terms if key == "loss" else 0
         assert result.logged(key) == pytest.approx(expected.logged(key), rel=1e-5, abs=rounding or 1e-12), key
