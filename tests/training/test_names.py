@@ -99,7 +99,8 @@ def schemas():
 def trainer_options():
     import trl
 
-    return {field.name for each in (trl.SFTConfig, trl.DPOConfig, trl.KTOConfig) for field in dataclasses.fields(each)}
+    configs = (trl.SFTConfig, trl.DPOConfig, trl.KTOConfig, trl.GRPOConfig)
+    return {field.name for each in configs for field in dataclasses.fields(each)}
 
 
 def lora_options():
