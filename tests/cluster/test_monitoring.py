@@ -27,7 +27,7 @@ while len(KEPT) > {PAUSE_AT} and not os.path.exists("/volume/may-end"):
 if os.path.exists("/volume/may-end"):
     KEPT.clear()
 """
-# What a job that trains on a CPU, with a leak but no failure and no evaluation, cannot show.
+# What an SFT job that trains on a CPU, with a leak but no failure and no evaluation, cannot show.
 NOT_ON_THE_CPU = {
     "Reserved but unused",
     "Allocator retries",
@@ -38,6 +38,9 @@ NOT_ON_THE_CPU = {
     "Failed attempts",
     "Recoveries in a step",
     "Loss: evaluation",
+    "Reward",
+    "Answer length",
+    "Answers cut off",
 }
 
 

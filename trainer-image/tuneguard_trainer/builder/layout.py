@@ -9,7 +9,7 @@ from tuneguard_trainer.builder.recipe import Recipe
 from tuneguard_trainer.engine.flat_check import why_flat_fails
 from tuneguard_trainer.engine.slicing.limits import Layout
 from tuneguard_trainer.engine.trainer import SlicedTrainer
-from tuneguard_trainer.models.flat_rows import cannot_be_flat, rescales_positions_above
+from tuneguard_trainer.models.flat_rows import cannot_be_flat, rescales_positions_above, without_adapter
 from tuneguard_trainer.runtime.user_warnings import warn
 
 log = logging.getLogger("tuneguard")
@@ -37,7 +37,9 @@ def why_not_flat(recipe: Recipe, model: torch.nn.Module) -> str | None:
     for name, reason in _NEEDS_PADDING.items():
         if recipe.args.get(name) and name not in recipe.method.unused_args:
             return f"training.args.{name} is set, and {reason}"
-    if (most := rescales_positions_above(recipe.base.config)) and first_settings(recipe.spec).max_length > most:
+    if (most := rescales_positions_above(without_adapter(model).config)) and first_settings(
+        recipe.spec
+    ).max_length > most:
         return f"a row of over {most:,} tokens would change the model's RoPE for the shorter rows beside it"
     return cannot_be_flat(model)
 
