@@ -4,7 +4,6 @@ import logging
 
 import torch
 
-from tuneguard.recovery.start import first_settings
 from tuneguard_trainer.builder.recipe import Recipe
 from tuneguard_trainer.engine.flat_check import why_flat_fails
 from tuneguard_trainer.engine.slicing.limits import Layout
@@ -37,9 +36,8 @@ def why_not_flat(recipe: Recipe, model: torch.nn.Module) -> str | None:
     for name, reason in _NEEDS_PADDING.items():
         if recipe.args.get(name) and name not in recipe.method.unused_args:
             return f"training.args.{name} is set, and {reason}"
-    if (most := rescales_positions_above(without_adapter(model).config)) and first_settings(
-        recipe.spec
-    ).max_length > most:
+    most = rescales_positions_above(without_adapter(model).config)
+    if most and recipe.spec.max_length > most:
         return f"a row of over {most:,} tokens would change the model's RoPE for the shorter rows beside it"
     return cannot_be_flat(model)
 

@@ -50,7 +50,7 @@ def try_rewards(recipe: Recipe, data: Data, inputs: Path, same_libraries: bool) 
                 warn(f"{error}. The job's image must have that.")
     with faults.noted():
         for model in find_reward_models(spec, inputs).values():
-            model.row(answer, recipe.args.get("chat_template_kwargs", {}))
+            model.row(answer)
             with model.as_subject():
                 for fault in head_faults(model.base):
                     raise BadInput(fault)

@@ -53,7 +53,7 @@ def kept_whole(trainer: Trainer) -> Iterator[None]:
         for module in trainer.model.modules():
             if isinstance(module, FSDPModule):
                 state: Any = module._get_fsdp_state()
-                groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]  # before torch 2.12
+                groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]  # older torch has one
                 for group in filter(None, groups):
                     patches.enter_context(overriding(group, post_forward_mesh_info=None))
         if trainer.is_deepspeed_enabled:

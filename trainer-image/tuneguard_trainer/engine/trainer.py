@@ -158,7 +158,7 @@ class SlicedTrainer(TokenizedRows):
         if activity is Activity.TRAIN:
             return list(chain(*self.loop.train(slices, measure, ends_step)))
         self.model_wrapped.eval()  # the library's step switches back
-        return list(chain(*self.loop.run(slices, activity, measure, can_repeat_evaluation(self))))
+        return list(chain(*self.loop.run(slices, activity, measure, self.may_stop_in(activity))))
 
     def per_row(self, rows: list[Row], activity: Activity, compute: Callable[[Batch], torch.Tensor]) -> dict[int, Any]:
         """A pass without gradients. It gives what `compute` finds for each of this rank's rows, by its position."""

@@ -99,7 +99,7 @@ def parameter_share(spec: Spec, model: torch.nn.Module) -> float:
     """The share of the parameters that this rank holds. The libraries can fall back to whole copies in silence."""
     shards = [local_shard(parameter) for parameter in model.parameters()]
     held, whole = sum(part.numel() for part, _ in shards), sum(size for _, size in shards)
-    if spec.ranks > 1 and (spec.distributed.strategy == "fsdp" or spec.zero_stage == 3) and held >= whole:
+    if spec.ranks > 1 and spec.shards_weights and held >= whole:
         raise RuntimeError(f"strategy: {spec.distributed.strategy} left all {whole:,} parameters on each rank")
     return round(float(held / whole), 4)
 

@@ -16,7 +16,6 @@ from tuneguard_trainer.compat.models import layers
 from tuneguard_trainer.compat.sharding import without_zero_init
 from tuneguard_trainer.data.chat.marks import Conversation
 from tuneguard_trainer.data.chat.template import Template
-from tuneguard_trainer.data.records import Record
 from tuneguard_trainer.data.tokens import Row, Tokens
 from tuneguard_trainer.models.base import CAUSAL_LM, SEQ_CLS, BaseModel, ModelKind, find_model
 from tuneguard_trainer.models.flat_rows import without_adapter
@@ -37,10 +36,10 @@ class RewardModel:
                 raise BadInput("model.name is no reward model, which gives a text one score. method: reward trains one")
             self._tokenizer = base.load_tokenizer(None, None)
         base.config.num_labels = 1
+        self._template = Template(self._tokenizer, spec.training.args.get("chat_template_kwargs"))
+        self.padding = self._tokenizer.pad_token_id
         # A decoder's head reads the last token before the padding.
-        self.padding = (
-            base.config.pad_token_id
-        ) = base.config.get_text_config().pad_token_id = self._tokenizer.pad_token_id
+        base.config.pad_token_id = base.config.get_text_config().pad_token_id = self.padding
 
     @contextmanager
     def as_subject(self) -> Iterator[None]:
@@ -50,13 +49,13 @@ class RewardModel:
         except BadInput as error:
             raise BadInput(str(error).replace("model.name", f"rewards: {self.entry}")) from error
 
-    def row(self, answer: Answer, template_options: Record) -> Row:
+    def row(self, answer: Answer) -> Row:
         """As in TRL, the tokenizer adds no token of its own."""
         prompt = answer.record["prompt"]
         if isinstance(prompt, str):
             text = prompt + answer.completion
         elif self._tokenizer.chat_template:
-            text = Template(self._tokenizer, template_options).apply(Conversation(prompt + answer.completion))
+            text = self._template.apply(Conversation(prompt + answer.completion))
         else:
             raise BadInput(f"rewards: {self.entry} has no chat template, and the prompts are conversations")
         ids = self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"] or [self.padding]

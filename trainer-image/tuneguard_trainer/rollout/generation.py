@@ -4,7 +4,6 @@ import copy
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -56,8 +55,7 @@ class Generator:
                 found |= zip(slices[ranks.rank], self._generate(members, watch, max_new_tokens=limit), strict=False)
                 if watch.must_stop:
                     break
-        everyones = dict(chain.from_iterable(each.items() for each in ranks.gather(found)))
-        return [everyones[position] for position in range(len(requests))]
+        return ranks.in_order(found)
 
     def rehearse(self, requests: list[Request], limit: int, activity: Activity) -> None:
         """The first slice is the fullest. Its prompts are read, and then its cache is filled to the last token."""

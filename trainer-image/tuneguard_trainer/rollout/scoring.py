@@ -63,7 +63,7 @@ class Scorer:
         retrier, answers = self._trainer.engine.retrier, list(chain(*groups))
         columns, logged = retrier.run(partial(self._call_functions, groups, activity))
         for each in self._models:
-            rows = [each.row(answer, self._trainer.chat_template_kwargs) for answer in answers]
+            rows = list(map(each.row, answers))
             columns[each.entry] = retrier.run(partial(self._ask_model, each, rows, activity))
             if not all(map(math.isfinite, columns[each.entry])):
                 raise self._refusal(f"rewards: {each.entry} gave an answer a score that is not finite", activity)
@@ -138,11 +138,7 @@ class Scorer:
         return self._per_row(rows, Layout(), activity, compute)
 
     def _plan(self, rows: list[Row], layout: Layout) -> list[list[Positions]]:
-        settings = self._trainer.engine.retrier.settings
-        budget = min(settings.scoring_budget or settings.token_budget, settings.token_budget)
-        limits = slice_limits(
-            settings.model_copy(update={"token_budget": budget}), Activity.REFERENCE, self._trainer.time_cost, layout
-        )
+        limits = slice_limits(self._trainer.engine.retrier.settings, Stage.SCORING, self._trainer.time_cost, layout)
         return [each.slices for each in plan_step(layout.lengths_of(rows), self._context.ranks.size, limits)]
 
     def _per_row(
@@ -162,13 +158,8 @@ class Scorer:
             found = trainer.loop.run(
                 slices, activity, lambda piece: compute(piece.batch()), trainer.may_stop_in(activity)
             )
-        own = [
-            pair
-            for piece, values in zip(slices, found, strict=True)
-            for pair in zip(piece.positions, values, strict=False)
-        ]
-        everyones = dict(chain(*ranks.gather(own)))
-        return [everyones[position] for position in range(len(rows))]
+        pairs = (zip(piece.positions, values, strict=False) for piece, values in zip(slices, found, strict=True))
+        return ranks.in_order(dict(chain(*pairs)))
 
 
 def _within(groups: list[list[Answer]], budget: int | None) -> list[list[list[Answer]]]:

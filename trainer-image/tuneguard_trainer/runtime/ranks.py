@@ -3,7 +3,7 @@
 import os
 import socket
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
@@ -76,6 +76,11 @@ class Ranks:
         values: list[Any] = [None] * self.size
         dist.all_gather_object(values, value, group=self._control)
         return values
+
+    def in_order(self, share: Mapping[int, T]) -> list[T]:
+        """Joins the ranks' shares of a list, which are by position."""
+        whole = {position: value for each in self.gather(share) for position, value in each.items()}
+        return [whole[position] for position in range(len(whole))]
 
     def on_leader(self, work: Callable[[], T]) -> T:
         """Runs `work` once, and gives every rank its result."""

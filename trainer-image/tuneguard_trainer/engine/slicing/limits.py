@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from tuneguard.api.padding import padded_length
-from tuneguard.api.records import Activity, SliceShape
+from tuneguard.api.records import Activity, SliceShape, Stage
 from tuneguard.api.status import Settings
 from tuneguard.recovery.remedies import eval_token_budget
 from tuneguard_trainer.data.tokens import Row
@@ -56,12 +56,14 @@ class SliceLimits:
     """A slice of more tokens than this recomputes its activations."""
 
 
-def slice_limits(settings: Settings, activity: Activity, time: TimeCost, layout: Layout) -> SliceLimits:
+def slice_limits(settings: Settings, activity: Activity | Stage, time: TimeCost, layout: Layout) -> SliceLimits:
     def whole(tokens: int) -> int:
         """A flat slice of so many tokens is still within them once it is padded."""
         return tokens - tokens % layout.multiple if layout.flat else tokens
 
     budget = eval_token_budget(settings) if activity is Activity.EVAL else settings.token_budget
+    if activity is Stage.SCORING:
+        budget = min(settings.scoring_budget or budget, budget)
     recomputes = activity is Activity.TRAIN and settings.activation_checkpointing
     above = whole(settings.recompute_above or 0) if recomputes else math.inf
     return SliceLimits(settings.micro_batch_size, max(whole(budget), 1), time, layout, above)
