@@ -74,6 +74,18 @@ def test_two_ranks_that_run_out_in_generation_and_are_then_stopped_in_it_end_as_
     assert_ends_as(job, alone)
 
 
+def test_ranks_that_are_told_to_stop_do_not_finish_a_long_generation_first(job):
+    model = troubled(
+        job,
+        "if FIRST and step == 2 and decoding and length == 30: os.kill(os.getpid(), signal.SIGTERM)",
+        "if FIRST and step == 2 and decoding and length > 60: kill()",
+    )
+    args = {"max_completion_length": 80, "generation_kwargs": {"min_new_tokens": 80}}
+    job.run(**grpo_spec(job.folder, ROWS[:6], args, model=model, distributed={"processesPerNode": 2}))
+
+    assert (job.relaunches, job.status["attempts"][1]["resumedFromStep"]) == ([("preempted", None)], 1)
+
+
 def test_a_function_that_fails_ends_the_job_at_its_line_and_the_job_goes_on_once_it_is_mended(job, alone):
     spec = as_alone(job)
     failing = REWARDS.replace("    return near(", "    1 / (trainer_state.global_step - 2)\n    return near(")
